@@ -1,0 +1,132 @@
+package cost
+
+import (
+	"encoding/json"
+	"maps"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func profileFixture(t testing.TB) []byte {
+	data, err := os.ReadFile("testdata/profile-v1.json")
+	require.NoError(t, err)
+	return data
+}
+
+func TestBuiltinProfiles(t *testing.T) {
+	require.Equal(t, []string{"a100-40gb", "a100-80gb", "h100-80gb", "h100-96gb", "h200", "b200"}, Names())
+	for _, name := range Names() {
+		g, ok := Lookup(strings.ToUpper(name))
+		require.True(t, ok, name)
+		assert.Equal(t, name, g.Name)
+		assert.NoError(t, g.validate(), name)
+	}
+	_, ok := Lookup("v100")
+	assert.False(t, ok)
+}
+
+func TestMatchDriverNames(t *testing.T) {
+	for _, c := range []struct {
+		device    string
+		mebibytes int64
+		want      string
+	}{
+		{"NVIDIA H100 80GB HBM3", 81559, "h100-80gb"},
+		{"NVIDIA H100 80GB HBM3", 81000, "h100-80gb"},
+		{"NVIDIA H100", 97871, "h100-96gb"},
+		{"NVIDIA H200", 143771, "h200"},
+		{"NVIDIA B200", 183359, "b200"},
+		{"NVIDIA A100-SXM4-40GB", 40536, "a100-40gb"},
+		{"NVIDIA A100-SXM4-80GB", 81920, "a100-80gb"},
+		{"NVIDIA H100 PCIe", 81559, ""},
+		{"NVIDIA H100 NVL", 95830, ""},
+		{"NVIDIA H100 80GB HBM3", 9984, ""},
+		{"NVIDIA GH200 144G HBM3e", 146831, ""},
+		{"NVIDIA RTX A1000", 8192, ""},
+	} {
+		g, ok := Match(c.device, c.mebibytes*mib)
+		assert.Equal(t, c.want, g.Name, c.device)
+		assert.Equal(t, c.want != "", ok, c.device)
+	}
+}
+
+func TestParseProfileReadsVersion1(t *testing.T) {
+	g, err := ParseProfile(profileFixture(t))
+	require.NoError(t, err)
+	assert.Equal(t, GPU{
+		Name: "example", MemoryBytes: 80 << 30, Multiprocessors: 120,
+		BF16Flops: 800e12, F32Flops: 60e12, F64Flops: 30e12, MemoryBandwidth: 3e12,
+		MatmulEfficiency: 0.75, AttentionEfficiency: 0.5,
+		LinkBandwidth: 300e9, NVLSBandwidth: 250e9,
+		LaunchLatency: 7e-6, LinkLatency: 1e-6, NetworkLatency: 5e-6, CommMultiprocessors: 16,
+	}, g)
+}
+
+func TestParseProfileInheritsFromBase(t *testing.T) {
+	g, err := ParseProfile([]byte(`{"link_bandwidth": 1e11, "nvls_bandwidth": 0, "base": "h100-80gb", "version": 1}`))
+	require.NoError(t, err)
+	want := h100
+	want.LinkBandwidth, want.NVLSBandwidth = 1e11, 0
+	assert.Equal(t, want, g)
+}
+
+func TestParseProfileNamesWhatItRefuses(t *testing.T) {
+	const based = `{"version": 1, "base": "h200", `
+	for input, want := range map[string]string{
+		``:                                     "unexpected end",
+		`[]`:                                   "JSON object",
+		`{"base": "h200"}`:                     `"version" is missing`,
+		`{"version": 2, "tiles": 4}`:           "unknown version 2",
+		`{"version": 1, "base": "v100"}`:       `unknown base "v100"`,
+		based + `"flops": 1}`:                  `unknown field "flops"`,
+		based + `"f32_flops": 0}`:              `"f32_flops"`,
+		based + `"link_latency": -1}`:          `"link_latency"`,
+		based + `"nvls_bandwidth": -1}`:        `"nvls_bandwidth"`,
+		based + `"matmul_efficiency": 70}`:     `"matmul_efficiency"`,
+		based + `"comm_multiprocessors": 132}`: `"comm_multiprocessors"`,
+		based + `"memory_bytes": "80GB"}`:      `"memory_bytes"`,
+		based + `"name": "x"} {}`:              "after top-level value",
+	} {
+		_, err := ParseProfile([]byte(input))
+		assert.ErrorContains(t, err, want, input)
+	}
+}
+
+func TestParseProfileNamesEachMissingKey(t *testing.T) {
+	var whole map[string]json.RawMessage
+	require.NoError(t, json.Unmarshal(profileFixture(t), &whole))
+	delete(whole, "nvls_bandwidth") // optional
+	for key := range whole {
+		partial := maps.Clone(whole)
+		delete(partial, key)
+		data, err := json.Marshal(partial)
+		require.NoError(t, err)
+		_, err = ParseProfile(data)
+		assert.ErrorContains(t, err, `"`+key+`" is missing`)
+	}
+}
+
+func FuzzParseProfile(f *testing.F) {
+	f.Add(profileFixture(f))
+	f.Add([]byte(`{"version": 1, "base": "b200", "link_latency": 2e-6}`))
+	f.Add([]byte(`null`))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		g, err := ParseProfile(data)
+		if err != nil {
+			require.Zero(t, g)
+			return
+		}
+		written, err := json.Marshal(struct {
+			Version int `json:"version"`
+			GPU
+		}{ProfileVersion, g})
+		require.NoError(t, err)
+		again, err := ParseProfile(written)
+		require.NoError(t, err)
+		require.Equal(t, g, again)
+	})
+}
