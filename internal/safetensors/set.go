@@ -1,0 +1,127 @@
+// Package safetensors reads and writes model weights as Hugging Face stores them: one safetensors
+// file, or several shards and an index. It holds one tensor in memory at a time.
+package safetensors
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"slices"
+)
+
+// chunkElements bounds the buffer through which a tensor is converted.
+const chunkElements = 256 << 10
+
+// Set is the tensors of one or more open files. It is safe for concurrent reads.
+type Set struct {
+	path    string
+	files   []*os.File
+	tensors map[string]tensor
+}
+
+type tensor struct {
+	tensorInfo
+	file      *os.File
+	dataStart int64
+}
+
+// OpenFile opens one safetensors file and checks its header.
+func OpenFile(path string) (*Set, error) {
+	return openFiles(path, []string{path})
+}
+
+func openFiles(setPath string, paths []string) (*Set, error) {
+	set := &Set{path: setPath, tensors: map[string]tensor{}}
+	for _, path := range paths {
+		if err := set.add(path); err != nil {
+			_ = set.Close()
+			return nil, err
+		}
+	}
+	return set, nil
+}
+
+func (s *Set) add(path string) error {
+	// Opening a named pipe would wait for a writer, so the check comes first.
+	stat, err := os.Stat(path)
+	if err != nil {
+		return err
+	}
+	if !stat.Mode().IsRegular() {
+		return fmt.Errorf("%s: is a directory, a pipe or a device, not a safetensors file", path)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	s.files = append(s.files, file)
+	header, err := readHeader(file, stat.Size())
+	if err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	for name, info := range header.tensors {
+		if other, seen := s.tensors[name]; seen {
+			return fmt.Errorf("%s: tensor %.200q is also in %s", path, name, other.file.Name())
+		}
+		s.tensors[name] = tensor{info, file, header.dataStart}
+	}
+	return nil
+}
+
+// Names returns the names of the tensors, sorted.
+func (s *Set) Names() []string {
+	return slices.Sorted(maps.Keys(s.tensors))
+}
+
+// Shape returns a tensor's shape, and whether the set holds the tensor.
+func (s *Set) Shape(name string) ([]int64, bool) {
+	t, ok := s.tensors[name]
+	return slices.Clone(t.Shape), ok
+}
+
+// Float32s reads one F32, BF16, F16 or F64 tensor, in row-major order.
+func (s *Set) Float32s(name string) ([]float32, error) {
+	t, ok := s.tensors[name]
+	if !ok {
+		return nil, fmt.Errorf("%s: has no tensor %q", s.path, name)
+	}
+	values, err := t.read()
+	if err != nil {
+		return nil, fmt.Errorf("%s: tensor %q: %w", t.file.Name(), name, err)
+	}
+	return values, nil
+}
+
+func (t tensor) read() ([]float32, error) {
+	format, ok := floatFormats[t.DType]
+	if !ok {
+		return nil, fmt.Errorf("the dtype %.20q is not supported; supported: F32, BF16, F16, F64", t.DType)
+	}
+	count := (t.Offsets[1] - t.Offsets[0]) / format.width
+	values := make([]float32, count)
+	buffer := make([]byte, min(count, chunkElements)*format.width)
+	offset := t.dataStart + t.Offsets[0]
+	for chunk := range slices.Chunk(values, chunkElements) {
+		raw := buffer[:int64(len(chunk))*format.width]
+		if _, err := t.file.ReadAt(raw, offset); errors.Is(err, io.EOF) {
+			return nil, errors.New("the file was truncated after it was opened")
+		} else if err != nil {
+			return nil, err
+		}
+		format.decode(chunk, raw)
+		offset += int64(len(raw))
+	}
+	return values, nil
+}
+
+// Close closes the files.
+func (s *Set) Close() error {
+	var errs []error
+	for _, file := range s.files {
+		errs = append(errs, file.Close())
+	}
+	s.files = nil
+	return errors.Join(errs...)
+}

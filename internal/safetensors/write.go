@@ -1,0 +1,175 @@
+package safetensors
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"unicode/utf8"
+)
+
+// MaxShardBytes is the most tensor data that [Write] puts in one file, unless one tensor is larger.
+const MaxShardBytes = 5_000_000_000
+
+// Entry describes a tensor to write.
+type Entry struct {
+	Name  string
+	Shape []int64
+}
+
+// Write stores f32 weights in dir, which it creates if need be: as model.safetensors, or past
+// [MaxShardBytes] as shards and their index. It calls data once for each entry, in order, and keeps
+// nothing that data returns, so a buffer may be reused.
+//
+// The new files appear only when all are complete, and a failure leaves dir's files as they were.
+// Then the model.safetensors, shards and index of an earlier export are removed.
+func Write(dir string, entries []Entry, data func(Entry) ([]float32, error)) error {
+	return write(dir, entries, data, MaxShardBytes)
+}
+
+func write(dir string, entries []Entry, data func(Entry) ([]float32, error), shardBytes int64) error {
+	shards, err := planShards(entries, shardBytes)
+	if err != nil {
+		return fmt.Errorf("%s: %w", dir, err)
+	}
+	if err := os.MkdirAll(dir, 0o777); err != nil {
+		return err
+	}
+	// Staging inside dir keeps the renames on one file system.
+	staging, err := os.MkdirTemp(dir, ".partial-")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(staging) }()
+
+	var names []string
+	for _, shard := range shards {
+		err := createSynced(filepath.Join(staging, shard.name), func(w io.Writer) error { return shard.stream(w, data) })
+		if err != nil {
+			return fmt.Errorf("writing %s: %w", filepath.Join(dir, shard.name), err)
+		}
+		names = append(names, shard.name)
+	}
+	if len(shards) > 1 {
+		err := createSynced(filepath.Join(staging, indexName), func(w io.Writer) error { return writeIndex(w, shards) })
+		if err != nil {
+			return fmt.Errorf("writing %s: %w", filepath.Join(dir, indexName), err)
+		}
+		names = append(names, indexName)
+	}
+	if err := publish(staging, dir, names); err != nil {
+		return err
+	}
+	return removeStale(dir, names)
+}
+
+type shard struct {
+	name    string
+	entries []sizedEntry
+	bytes   int64
+}
+
+type sizedEntry struct {
+	Entry
+	offset, count int64
+}
+
+func planShards(entries []Entry, shardBytes int64) ([]shard, error) {
+	if len(entries) == 0 {
+		return nil, errors.New("there are no tensors to write")
+	}
+	shards := []shard{{name: singleName}}
+	taken := map[string]bool{metadataKey: true}
+	for _, entry := range entries {
+		if taken[entry.Name] || !utf8.ValidString(entry.Name) {
+			return nil, fmt.Errorf("the tensor name %q is repeated, reserved or not UTF-8", entry.Name)
+		}
+		taken[entry.Name] = true
+		count, err := elementCount(entry.Shape)
+		if err != nil {
+			return nil, fmt.Errorf("tensor %q: %w", entry.Name, err)
+		}
+		if used := shards[len(shards)-1].bytes; used > 0 && used+4*count > shardBytes {
+			shards = append(shards, shard{})
+		}
+		last := &shards[len(shards)-1]
+		last.entries = append(last.entries, sizedEntry{entry, last.bytes, count})
+		last.bytes += 4 * count
+	}
+	if len(shards) > 1 {
+		for i := range shards {
+			shards[i].name = shardName(i+1, len(shards))
+		}
+	}
+	return shards, nil
+}
+
+// header returns the shard's header and its length, padded so that the data is aligned for mapping.
+func (s shard) header() ([]byte, error) {
+	fields := map[string]json.RawMessage{metadataKey: json.RawMessage(`{"format":"pt"}`)}
+	for _, entry := range s.entries {
+		shape := append([]int64{}, entry.Shape...) // a scalar's is [], never null
+		info, err := json.Marshal(tensorInfo{"F32", shape, []int64{entry.offset, entry.offset + 4*entry.count}})
+		if err != nil {
+			return nil, err
+		}
+		fields[entry.Name] = info
+	}
+	text, err := json.Marshal(fields)
+	if err != nil {
+		return nil, err
+	}
+	for len(text)%8 != 0 {
+		text = append(text, ' ')
+	}
+	return append(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text...), nil
+}
+
+func (s shard) stream(w io.Writer, data func(Entry) ([]float32, error)) error {
+	buffer, err := s.header()
+	if err != nil {
+		return err
+	}
+	if _, err := w.Write(buffer); err != nil {
+		return err
+	}
+	for _, entry := range s.entries {
+		values, err := data(entry.Entry)
+		if err != nil {
+			return fmt.Errorf("tensor %q: %w", entry.Name, err)
+		}
+		if int64(len(values)) != entry.count {
+			return fmt.Errorf("tensor %q: got %d values for the shape %v", entry.Name, len(values), entry.Shape)
+		}
+		for chunk := range slices.Chunk(values, chunkElements) {
+			buffer = appendF32(buffer[:0], chunk)
+			if _, err := w.Write(buffer); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func writeIndex(w io.Writer, shards []shard) error {
+	var index struct {
+		Metadata struct {
+			TotalSize int64 `json:"total_size"`
+		} `json:"metadata"`
+		WeightMap map[string]string `json:"weight_map"`
+	}
+	index.WeightMap = map[string]string{}
+	for _, shard := range shards {
+		index.Metadata.TotalSize += shard.bytes
+		for _, entry := range shard.entries {
+			index.WeightMap[entry.Name] = shard.name
+		}
+	}
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(index)
+}
