@@ -1,0 +1,48 @@
+package tokens
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/lockstep-ml/lockstep/internal/textfile"
+)
+
+// MaxTextBytes is the size of the largest text file. Unlike a .bin file, text is held in memory.
+const MaxTextBytes = 1 << 30
+
+const byteValues = 256
+
+type textSource []byte
+
+func (t textSource) read(start int64, dst []int32) error {
+	for i, b := range t[start : start+int64(len(dst))] {
+		dst[i] = int32(b)
+	}
+	return nil
+}
+
+func (d *Data) loadText() error {
+	text, err := textfile.Read(d.name, MaxTextBytes)
+	switch {
+	case errors.Is(err, textfile.ErrTooLarge):
+		return fmt.Errorf("%w for text; tokenize it into a .bin file, which may have any size", err)
+	case errors.Is(err, textfile.ErrBinary):
+		return fmt.Errorf("%w; a file of token ids needs a name that ends in .bin", err)
+	case err != nil:
+		return err
+	}
+	text = crlfToLF(text)
+	d.source, d.length = textSource(text), int64(len(text))
+	return nil
+}
+
+// crlfToLF works in place, to spare a second copy of a large text.
+func crlfToLF(text []byte) []byte {
+	kept := text[:0]
+	for i, b := range text {
+		if b != '\r' || i+1 == len(text) || text[i+1] != '\n' {
+			kept = append(kept, b)
+		}
+	}
+	return kept
+}
