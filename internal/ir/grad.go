@@ -1,0 +1,172 @@
+package ir
+
+import "slices"
+
+// Grad returns the gradient of a scalar with respect to each of wrt, by reverse-mode autodiff. A
+// loss that varies between ranks stands for its sum over them.
+//
+// One rule settles all communication (see conform): a gradient is sharded and varies as its value
+// does, is replicated where the value is a partial sum, and may be a partial sum where the value
+// is replicated. So a result may still be partial, and is reduced wherever it is first needed whole.
+func (b *Builder) Grad(loss *Value, wrt []*Value) []*Value {
+	if t := loss.Type; len(t.Shape) != 0 || !t.DType.IsFloat() {
+		b.Fail("grad: the loss must be a floating-point scalar, not %s", b.mesh.Format(t))
+	}
+	for _, v := range wrt {
+		if !v.Type.DType.IsFloat() {
+			b.Fail("grad: %s has no gradient", b.mesh.Format(v.Type))
+		}
+	}
+	outer := b.Context
+	t := newTape(b, wrt)
+	b.Stage, b.Transient = Backward, false
+	t.add(loss, b.Scalar(loss.Type.DType, 1))
+	for _, n := range slices.Backward(t.nodes) {
+		b.Pos, b.Layer = n.Pos, n.Layer
+		t.back(n)
+	}
+	b.Context = outer
+	b.Stage = Backward
+	grads := make([]*Value, len(wrt))
+	for i, v := range wrt {
+		grads[i] = b.orZeros(t.total(v), v)
+	}
+	b.Context, b.gradStart = outer, len(b.graph.Nodes)
+	return grads
+}
+
+// A tape holds the gradients found so far, by value ID.
+type tape struct {
+	b      *Builder
+	nodes  []*Node
+	active []bool // the value depends on something whose gradient is wanted
+	inner  []bool // by node ID: a step inside a reshard, which gradients jump over
+	grads  []*Value
+}
+
+func newTape(b *Builder, wrt []*Value) *tape {
+	g := b.graph
+	t := &tape{b: b, nodes: g.Nodes, active: make([]bool, g.Values), grads: make([]*Value, g.Values),
+		inner: make([]bool, len(g.Nodes))}
+	for _, v := range wrt {
+		t.active[v.ID] = true
+	}
+	for _, n := range t.nodes {
+		for _, v := range n.Out {
+			if x := b.source[v]; x != nil {
+				t.markInner(v, x)
+			}
+		}
+	}
+	for _, n := range t.nodes {
+		if n.Op != Detach && (t.peersExpect(n) || slices.ContainsFunc(n.In, t.isActive)) {
+			for i, v := range n.Out {
+				t.active[v.ID] = t.active[v.ID] || v.Type.DType.IsFloat() && (n.Op != Attention || i == 0)
+			}
+		}
+	}
+	return t
+}
+
+// markInner marks the nodes that lead from x to its reshard y.
+func (t *tape) markInner(y, x *Value) {
+	if y != x && y.ID > x.ID && !t.inner[y.Node.ID] {
+		t.inner[y.Node.ID] = true
+		for _, v := range y.Node.In {
+			t.markInner(v, x)
+		}
+	}
+}
+
+func (t *tape) isActive(v *Value) bool { return t.active[v.ID] }
+
+// peersExpect reports whether other ranks count on this one to join in n's gradient. Their data
+// flow cannot be seen from here, so every floating-point transfer is taken to carry one.
+func (t *tape) peersExpect(n *Node) bool {
+	isFloat := func(v *Value) bool { return v.Type.DType.IsFloat() }
+	return n.Transfers() && n.ID >= t.b.gradStart && n.Trip == t.b.Trip &&
+		(slices.ContainsFunc(n.In, isFloat) || slices.ContainsFunc(n.Out, isFloat))
+}
+
+// back passes the gradients of n's results to its operands.
+func (t *tape) back(n *Node) {
+	b := t.b
+	for _, y := range n.Out {
+		if x := b.source[y]; x != nil && t.grads[y.ID] != nil {
+			t.add(x, t.grads[y.ID])
+		}
+	}
+	wanted := make([]bool, len(n.In))
+	for i, x := range n.In {
+		wanted[i] = t.isActive(x)
+	}
+	reached := slices.ContainsFunc(n.Out, func(y *Value) bool { return t.grads[y.ID] != nil })
+	// Where programs differ, a member whose loss does not depend on a collective still owes its
+	// peers their gradients.
+	owed := len(b.manual) > 0 && n.Op.Class == Collective && n.Op != Barrier && n.ID >= b.gradStart
+	if t.inner[n.ID] || n.Op == Detach ||
+		!t.peersExpect(n) && (!slices.Contains(wanted, true) || !reached && !(owed && t.isActive(n.Out[0]))) {
+		return
+	}
+	switch {
+	case n.Op.Grad == nil && n.Op.Custom != nil:
+		b.Fail("%s: the op has no gradient; supply Gradient where it is registered", n.Op.Name)
+	case n.Op == Accumulate:
+		b.Fail("there is no gradient through a loop; take the gradient inside its body")
+	case n.Op.Grad == nil:
+		b.Fail("%s: the op has no gradient", n.Op.Name)
+	}
+	dOut := make([]*Value, len(n.Out))
+	for i, y := range n.Out {
+		if dOut[i] = t.total(y); dOut[i] != nil && !n.Op.PerRank {
+			// Ranks that branch may hold different constants under a replicated type. Keeping the
+			// terms of a partial gradient apart is right either way.
+			if terms := dOut[i].Type.Partial.Intersect(b.manual); len(terms) > 0 {
+				dOut[i] = b.Localize(dOut[i], terms)
+			}
+		}
+	}
+	for i, dx := range n.Op.Grad(b, n, dOut, wanted) {
+		if dx != nil && wanted[i] {
+			t.add(n.In[i], dx)
+		}
+	}
+}
+
+// add records one contribution to the gradient of x.
+func (t *tape) add(x, dx *Value) {
+	if !t.isActive(x) {
+		return
+	}
+	b := t.b
+	if dx.Type.DType != x.Type.DType || !slices.Equal(dx.Type.Shape, x.Type.Shape) {
+		b.Fail("the gradient of %s is %s", b.mesh.Format(x.Type), b.mesh.Format(dx.Type))
+	}
+	dx = b.conform(dx, x.Type)
+	if sum := t.grads[x.ID]; sum != nil {
+		dx = b.Apply(Add, Attrs{}, sum, dx)
+	}
+	t.grads[x.ID] = dx
+}
+
+func (t *tape) total(v *Value) *Value { return t.grads[v.ID] }
+
+// conform brings a gradient to the gradient layout of a value of type t.
+func (b *Builder) conform(dx *Value, t Type) *Value {
+	// A value that ranks share receives the sum of what their own computations send back.
+	if shared := dx.Type.Varying.Minus(t.Varying); len(shared) > 0 {
+		terms := dx.Type
+		terms.Varying, terms.Partial = terms.Varying.Minus(shared), terms.Partial.Union(shared)
+		dx = b.Relabel(dx, terms)
+	}
+	t.Partial = dx.Type.Partial.Minus(t.Spread())
+	return b.reshard(dx, t, "its gradient must be")
+}
+
+// orZeros is a gradient of v that may be missing, as a value.
+func (b *Builder) orZeros(gradient, v *Value) *Value {
+	if gradient != nil {
+		return gradient
+	}
+	return b.Full(v.Type, 0)
+}

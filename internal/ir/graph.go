@@ -1,0 +1,170 @@
+// Package ir is Lockstep's intermediate representation: typed values, the op table, layout
+// propagation, reverse-mode autodiff and the text form.
+//
+// A Graph is the program of one rank, shared by every rank that runs it. Types are global (the
+// whole tensor and how it is spread over the mesh); kernels see the local shape that follows.
+package ir
+
+import "slices"
+
+// A Value is one result of a node.
+type Value struct {
+	ID    int // dense within a graph; see Graph.Renumber
+	Type  Type
+	Local []int64 // the shape that each rank holds
+	Node  *Node
+}
+
+// Elements is the number of elements that each rank holds.
+func (v *Value) Elements() int64 { return Product(v.Local) }
+
+// Bytes is the size of the value on each rank, were it stored densely.
+func (v *Value) Bytes() int64 { return v.Elements() * v.Type.DType.Size() }
+
+// Base follows views back to the value that owns the memory.
+func (v *Value) Base() *Value {
+	for v.Node.Op.Class == View {
+		v = v.Node.In[0]
+	}
+	return v
+}
+
+// A Stage says which part of a training step made a node.
+type Stage uint8
+
+// The stages.
+const (
+	Forward Stage = iota
+	Backward
+	Recompute // a forward node repeated for the backward pass
+)
+
+var stageNames = []string{"forward", "backward", "recompute"}
+
+func (s Stage) String() string { return stageNames[s] }
+
+// A Context is what a node inherits from the place where it was traced.
+type Context struct {
+	Pos       string // the user's file and line
+	Layer     string // the unit of recomputation; empty outside any
+	Stream    string // the stream that the node is pinned to; empty lets lowering choose
+	Section   int    // index into Graph.Repeats
+	Trip      int    // which traced copy of a loop body, from 1; 0 outside loops
+	Stage     Stage
+	Transient bool // made again for the backward pass, never kept for it
+}
+
+// A Node applies an op to values.
+type Node struct {
+	ID      int // position in Graph.Nodes; see Graph.Renumber
+	Op      *Op
+	Attrs   Attrs
+	In, Out []*Value
+	Context
+	Why string // for an inserted collective, the layout change that caused it
+	// Effect marks communication whose peers may run other code. No pass drops, repeats, merges
+	// or reorders it.
+	Effect bool
+}
+
+// NewNode returns a node with fresh results of the given types, in no graph yet.
+func NewNode(op *Op, attrs Attrs, ctx Context, in []*Value, out ...Type) *Node {
+	n := &Node{Op: op, Attrs: attrs, In: in, Context: ctx, Out: make([]*Value, len(out))}
+	for i, t := range out {
+		n.Out[i] = &Value{Type: t, Local: t.LocalShape(), Node: n}
+	}
+	return n
+}
+
+// Copy returns a node like n with its own results and operand list.
+func (n *Node) Copy() *Node {
+	c := *n
+	c.In = slices.Clone(n.In)
+	c.Out = make([]*Value, len(n.Out))
+	for i, v := range n.Out {
+		c.Out[i] = &Value{ID: v.ID, Type: v.Type, Local: v.Local, Node: &c}
+	}
+	return &c
+}
+
+// A Graph is a list of nodes in execution order, cut into sections that each run a number of times.
+type Graph struct {
+	Mesh    Mesh
+	Nodes   []*Node
+	Repeats []int64 // how often each section runs
+	Values  int     // one more than the largest value ID
+}
+
+// Renumber makes node and value IDs dense and ascending. Passes call it after changing Nodes.
+func (g *Graph) Renumber() {
+	g.Values = 0
+	for i, n := range g.Nodes {
+		n.ID = i
+		for _, v := range n.Out {
+			v.ID = g.Values
+			g.Values++
+		}
+	}
+}
+
+// Clone returns a copy that passes may change freely.
+func (g *Graph) Clone() *Graph {
+	c := &Graph{Mesh: g.Mesh, Nodes: make([]*Node, len(g.Nodes)), Repeats: g.Repeats, Values: g.Values}
+	copies := make([]*Value, g.Values)
+	for i, n := range g.Nodes {
+		m := n.Copy()
+		for j, v := range m.In {
+			m.In[j] = copies[v.ID]
+		}
+		for _, v := range m.Out {
+			copies[v.ID] = v
+		}
+		c.Nodes[i] = m
+	}
+	return c
+}
+
+// Users lists, by value ID, the nodes that read each value, in order and once per operand.
+func (g *Graph) Users() [][]*Node {
+	counts, total := make([]int32, g.Values), 0
+	for _, n := range g.Nodes {
+		for _, v := range n.In {
+			counts[v.ID]++
+			total++
+		}
+	}
+	users, pool := make([][]*Node, g.Values), make([]*Node, total)
+	for id, count := range counts {
+		users[id], pool = pool[:0:count], pool[count:]
+	}
+	for _, n := range g.Nodes {
+		for _, v := range n.In {
+			users[v.ID] = append(users[v.ID], n)
+		}
+	}
+	return users
+}
+
+// Sections cuts Nodes at the section boundaries. The result is indexed like Repeats.
+func (g *Graph) Sections() [][]*Node {
+	sections := make([][]*Node, len(g.Repeats))
+	start := 0
+	for i, n := range g.Nodes {
+		if i+1 == len(g.Nodes) || g.Nodes[i+1].Section != n.Section {
+			sections[n.Section], start = g.Nodes[start:i+1], i+1
+		}
+	}
+	return sections
+}
+
+// Product multiplies sizes; the empty product is 1.
+func Product(sizes []int64) int64 {
+	p := int64(1)
+	for _, s := range sizes {
+		p *= s
+	}
+	return p
+}
+
+// CeilDiv divides, rounding up.
+func CeilDiv(a, b int64) int64 { return (a + b - 1) / b }

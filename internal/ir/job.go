@@ -1,0 +1,145 @@
+package ir
+
+import (
+	"fmt"
+	"slices"
+)
+
+// MaxPrograms bounds the distinct programs of one job.
+const MaxPrograms = 4096
+
+// A Job is the programs of all the ranks of a mesh.
+type Job struct {
+	Mesh     Mesh
+	Programs []*Graph
+	// Assignment gives each rank's index in Programs. It is nil when there is one program.
+	Assignment []int32
+	// After names the last pass that has been applied; it is empty for a job as traced.
+	After string
+}
+
+// NewJob gathers programs into a job. Where they differ, no pass can see all the members of a
+// collective, so every collective becomes an effect.
+func NewJob(mesh Mesh, programs []*Graph, assignment []int32) *Job {
+	if len(programs) == 1 {
+		return &Job{Mesh: mesh, Programs: programs}
+	}
+	for _, g := range programs {
+		for _, n := range g.Nodes {
+			n.Effect = n.Op.Class == Collective
+		}
+	}
+	return &Job{Mesh: mesh, Programs: programs, Assignment: assignment}
+}
+
+// ProgramOf is the index in Programs of the one that a rank runs.
+func (j *Job) ProgramOf(rank int) int {
+	if j.Assignment == nil {
+		return 0
+	}
+	return int(j.Assignment[rank])
+}
+
+// Ranks lists, for each program, the ranks that run it, ascending.
+func (j *Job) Ranks() [][]int {
+	ranks := make([][]int, len(j.Programs))
+	for rank := range j.Mesh.Ranks() {
+		p := j.ProgramOf(rank)
+		ranks[p] = append(ranks[p], rank)
+	}
+	return ranks
+}
+
+// Trace runs a function once for each class of ranks that it can tell apart through
+// Builder.Position, and keeps the distinct programs.
+func Trace(mesh Mesh, f func(*Builder)) (*Job, error) {
+	if err := mesh.Validate(); err != nil {
+		return nil, err
+	}
+	var programs []*Graph
+	var manual Axes
+	assignment := slices.Repeat([]int32{-1}, mesh.Ranks())
+	for rank := range assignment {
+		if assignment[rank] >= 0 {
+			continue
+		}
+		b := NewBuilder(mesh)
+		b.rank = rank
+		if err := Catch(func() { f(b) }); err != nil {
+			if len(b.manual) > 0 {
+				err = fmt.Errorf("rank %d: %w", rank, err)
+			}
+			return nil, err
+		}
+		g := b.Finish()
+		index := slices.IndexFunc(programs, g.equal)
+		if index < 0 {
+			if index, programs = len(programs), append(programs, g); index == MaxPrograms {
+				return nil, fmt.Errorf("the ranks trace more than the limit of %d distinct programs", MaxPrograms)
+			}
+		}
+		manual = manual.Union(b.manual)
+		unasked := mesh.All().Minus(b.manual)
+		for coord := range unasked.Size() {
+			assignment[unasked.WithCoord(rank, coord)] = int32(index)
+		}
+	}
+	if err := replicasAgree(programs, manual); err != nil {
+		return nil, err
+	}
+	return NewJob(mesh, programs, assignment), nil
+}
+
+// Position is the coordinate, on the axes, of the rank being traced. Ranks that differ there are
+// traced apart.
+func (b *Builder) Position(axes Axes) int {
+	b.manual = b.manual.Union(axes)
+	return axes.Coord(b.rank)
+}
+
+func (g *Graph) equal(h *Graph) bool {
+	return slices.Equal(g.Repeats, h.Repeats) && slices.EqualFunc(g.Nodes, h.Nodes, func(n, m *Node) bool {
+		return n.Context == m.Context && n.SameWork(m) &&
+			slices.EqualFunc(n.In, m.In, func(v, w *Value) bool { return v.ID == w.ID })
+	})
+}
+
+// replicasAgree refuses state that is replicated over the axes that the trace branched on, but
+// that different branches update differently: the replicas would drift apart in silence.
+func replicasAgree(programs []*Graph, branched Axes) error {
+	if len(programs) == 1 {
+		return nil
+	}
+	first := map[string]*Node{}
+	for _, g := range programs {
+		same := map[[2]*Node]bool{}
+		for _, n := range g.Nodes {
+			if n.Op != Update || len(n.In[0].Type.Spread().Intersect(branched)) > 0 {
+				continue
+			}
+			name := n.Attrs.Name
+			if other := first[name]; other == nil {
+				first[name] = n
+			} else if !sameOrigin(other, n, same) {
+				return &Error{Pos: n.Pos, Message: fmt.Sprintf("update %q: the state is replicated over %s, but ranks there "+
+					"compute its new value differently; reduce the value, or declare the state per-rank",
+					name, g.Mesh.AxesName(branched))}
+			}
+		}
+	}
+	return nil
+}
+
+// sameOrigin reports whether two programs compute a value alike since the last collectives that
+// gave all their members one result.
+func sameOrigin(n, m *Node, known map[[2]*Node]bool) bool {
+	if known[[2]*Node{n, m}] {
+		return true
+	}
+	if !n.SameWork(m) {
+		return false
+	}
+	known[[2]*Node{n, m}] = true
+	return n.Op == AllReduce || n.Op == AllGather || n.Op == Broadcast ||
+		slices.EqualFunc(n.In, m.In, func(v, w *Value) bool { return sameOrigin(v.Node, w.Node, known) })
+}

@@ -1,0 +1,195 @@
+package ir
+
+import "slices"
+
+// Products, reductions and lookups. Each accumulates in at least f32.
+var (
+	// MatMul multiplies [batch..., m, k] by [batch..., k, n]; see also Attrs.Bias and Attrs.Addend.
+	MatMul = declare("matmul")
+	// Fold removes Dims, which are adjacent, by combining their elements with Reducer.
+	Fold = declare("fold")
+	// Gather(indices, table) picks rows of the table. An index outside this rank's window of the
+	// rows gives zeros.
+	Gather = declare("gather")
+	// Scatter(indices, rows) adds each row to the declared table at its index, in index order, and
+	// skips indices outside this rank's window. The table has the rows' wide dtype.
+	Scatter = declare("scatter")
+)
+
+func init() {
+	MatMul.Def = Def{Operands: [2]int{2, 4}, Attrs: attrs(attrDType, attrBias, attrAddend), Overwrites: overwritesAddend,
+		Meta: matMulMeta,
+		Grad: func(b *Builder, n *Node, dOut []*Value, wanted []bool) []*Value {
+			x, w, dy := n.In[0], n.In[1], dOut[0]
+			grads := make([]*Value, 2)
+			if wanted[0] {
+				grads[0] = b.Apply(MatMul, Attrs{}, dy, b.Flip(w))
+			}
+			switch {
+			case !wanted[1]:
+			case isFlip(w.Node): // so that x·Wᵀ gives W a dense gradient
+				grads[1] = b.Flip(b.Apply(MatMul, Attrs{}, b.Flip(dy), x))
+			default:
+				grads[1] = b.Apply(MatMul, Attrs{}, b.Flip(x), dy)
+			}
+			return grads
+		},
+		Flops: func(n *Node) float64 {
+			return 2 * float64(n.Out[0].Elements()) * float64(n.In[0].Local[len(n.In[0].Local)-1])
+		}}
+
+	Fold.Def = Def{Operands: exactly(1), Attrs: attrs(attrReducer, attrDims, attrDType), Meta: foldMeta, Grad: foldGrad}
+
+	Gather.Def = Def{Operands: exactly(2),
+		Meta: func(s *Signature) {
+			s.requireIndex(0)
+			s.requireDim(1, 0)
+			indices, table := s.free(len(s.In[0].Shape)), s.free(len(s.In[1].Shape))
+			if s.In[1].DType == Bool {
+				table[0] = s.whole(0)
+			}
+			s.operand(0, indices...)
+			s.operand(1, table...)
+			s.result(s.In[1].DType, with(indices, table[1:]...)...)
+			s.dirties(indices...)
+			s.linear = []uint64{0b10}
+		},
+		Grad: func(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
+			return []*Value{nil, b.Scatter(n.In[0], dOut[0], n.In[1].Type)}
+		},
+		Bytes: func(n *Node) float64 { return 2 * float64(n.Out[0].Bytes()) }}
+
+	Scatter.Def = Def{Operands: [2]int{2, 3}, Attrs: attrs(attrAddend), Declared: true, Overwrites: overwritesAddend,
+		Meta: func(s *Signature) {
+			t := s.Declared[0]
+			s.requireIndex(0)
+			s.require(len(t.Shape) > 0 && s.In[1].DType != Bool, "it needs a table of numbers")
+			indices, row := s.free(len(s.In[0].Shape)), s.free(len(t.Shape)-1)
+			s.operand(0, indices...)
+			s.operand(1, with(indices, row...)...)
+			s.result(Wide(s.In[1].DType), with([]factor{s.fixed(t.Shape[0], t.Dim(0))}, row...)...)
+			s.linear = []uint64{0b10}
+			s.addend(2)
+		},
+		Grad: func(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
+			return []*Value{nil, b.Cast(b.Apply(Gather, Attrs{}, n.In[0], dOut[0]), n.In[1].Type.DType)}
+		},
+		Bytes: func(n *Node) float64 {
+			touched := float64(n.In[1].Bytes() + 2*n.In[1].Elements()*n.Out[0].Type.DType.Size())
+			if n.Attrs.Addend {
+				return touched
+			}
+			return touched + float64(n.Out[0].Bytes())
+		}}
+}
+
+func matMulMeta(s *Signature) {
+	rank := len(s.In[0].Shape)
+	s.requireFloat(0)
+	s.requireDType(s.In[0].DType, 1)
+	s.require(rank >= 2, "it needs matrices")
+	batch, f := s.free(rank-2), s.free(3)
+	m, k, n := f[0], f[1], f[2]
+	s.operand(0, with(batch, m, k)...)
+	s.operand(1, with(batch, k, n)...)
+	dtype := s.outputDType(s.In[0].DType)
+	s.result(dtype, with(batch, m, n)...)
+	s.linear = []uint64{0b01, 0b10}
+	if !s.Attrs.Bias {
+		s.addend(2)
+		return
+	}
+	s.addend(3)
+	s.requireDType(dtype, 2)
+	s.operand(2, n)
+}
+
+func isFlip(n *Node) bool {
+	return n.Op == Transpose && len(n.Attrs.Dims) >= 2 && slices.Equal(n.Attrs.Dims, flipOrder(len(n.Attrs.Dims)))
+}
+
+func flipOrder(rank int) []int { return append(Iotas(rank-2), rank-1, rank-2) }
+
+// Flip swaps the last two dimensions.
+func (b *Builder) Flip(x *Value) *Value {
+	if isFlip(x.Node) {
+		return x.Node.In[0]
+	}
+	return b.Transpose(x, flipOrder(len(x.Local)))
+}
+
+// Scatter adds rows into a table of zeros that has the shape and row sharding of like.
+func (b *Builder) Scatter(indices, rows *Value, like Type) *Value {
+	t := Type{DType: Wide(rows.Type.DType), Shape: like.Shape}.WithDim(0, like.Dim(0))
+	return b.Cast(b.Declare(Scatter, Attrs{}, t, indices, rows), rows.Type.DType)
+}
+
+func foldMeta(s *Signature) {
+	dims, reducer := s.Attrs.Dims, s.Attrs.Reducer
+	s.require(len(dims) > 0, "it needs a dimension")
+	s.require(s.In[0].DType != Bool || reducer == Max || reducer == Min, "bool has only max and min")
+	in := s.free(len(s.In[0].Shape))
+	for i, d := range dims {
+		s.requireDim(0, d)
+		s.require(d == dims[0]+i, "dimensions %v are not adjacent", dims)
+		if reducer != Sum && reducer != SumSquares { // only sums have a partial form
+			in[d] = s.whole(0)
+		}
+	}
+	s.operand(0, in...)
+	s.result(s.outputDType(s.In[0].DType), with(in[:dims[0]], in[dims[0]+len(dims):]...)...)
+	if reducer == Sum {
+		s.linear = []uint64{1}
+	} else if reducer == Prod {
+		s.dirties(in...)
+	}
+}
+
+func foldGrad(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
+	x, dims := n.In[0], n.Attrs.Dims
+	f := formula{b, x.Type.DType}
+	kept := slices.Clone(x.Type.Shape)
+	for _, d := range dims {
+		kept[d] = 1
+	}
+	fold := func(v *Value, r Reducer) *Value { return b.Reshape(b.Reduce(v, r, dims), kept) }
+	dy := b.Reshape(b.Cast(dOut[0], f.dtype), kept)
+	switch n.Attrs.Reducer {
+	case Sum:
+		return []*Value{b.Broadcast(dy, x.Type)}
+	case SumSquares:
+		return []*Value{f.mul(dy, f.mul(x, f.number(2)))}
+	}
+	return []*Value{f.reducedSlope(n.Attrs.Reducer, x, b.Reshape(b.Cast(n.Out[0], f.dtype), kept), dy, fold)}
+}
+
+// reducedSlope is the gradient of y, the max, min or product of the terms x, given the means to
+// combine values as the terms were.
+func (f formula) reducedSlope(r Reducer, x, y, dy *Value, combine func(*Value, Reducer) *Value) *Value {
+	if r != Prod {
+		hit := f.Cast(f.of(Equal, x, y), f.dtype)
+		return f.mul(dy, f.of(Div, hit, combine(hit, Sum)))
+	}
+	// The product of the other terms, without dividing by zero.
+	zero := f.of(Equal, x, f.number(0))
+	isZero, nonZero := f.Cast(zero, f.dtype), f.of(Select, zero, f.number(1), x)
+	othersNonZero := f.of(Equal, combine(isZero, Sum), isZero)
+	return f.mul(dy, f.of(Select, othersNonZero, f.of(Div, combine(nonZero, Prod), nonZero), f.number(0)))
+}
+
+// Reduce removes the given ascending dimensions, one run of adjacent ones at a time. Squares are
+// summed into the wide dtype.
+func (b *Builder) Reduce(x *Value, r Reducer, dims []int) *Value {
+	for len(dims) > 0 {
+		start := len(dims) - 1
+		for start > 0 && dims[start-1] == dims[start]-1 {
+			start--
+		}
+		attrs := Attrs{Reducer: r, Dims: dims[start:]}
+		if r == SumSquares {
+			attrs.DType, r = Wide(x.Type.DType), Sum
+		}
+		x, dims = b.Apply(Fold, attrs, x), dims[:start]
+	}
+	return x
+}

@@ -1,0 +1,170 @@
+package ir
+
+// The primitives of neural networks, each with the kernel of its gradient.
+var (
+	// Norm(x, gain, bias?) scales the last dimension to unit mean square, after taking away its mean
+	// if Centered.
+	Norm = declare("norm")
+	// NormGrad(x, gain, dy) gives dx, then the gradients of gain and bias in the wide dtype.
+	NormGrad = declare("norm_grad")
+	// Rotary(x [b, s, h, d], cos, sin [s, d/2]) turns each pair (i, i + d/2), backwards if Inverse.
+	// The tables have x's wide dtype.
+	Rotary = declare("rotary")
+	// Attention(q [b, s, kv, g, d], k, v [b, s, kv, d]) gives softmax(Scale q·k)·v, shaped like q, and
+	// each row's log-sum-exp [b, kv, g, s] in the wide dtype. g query heads share each key head.
+	Attention = declare("attention")
+	// AttentionGrad(q, k, v, out, logSumExp, dOut) gives dq, dk and dv.
+	AttentionGrad = declare("attention_grad")
+	// LogitStats(logits [t, v], targets [t]) gives, in the wide dtype, the log-sum-exp of each shard's
+	// valid columns [shards, t] (EmptyLogSumExp if it has none), and the logit of each target [t]
+	// (zero if it lies elsewhere). It is the part of cross-entropy that touches the logits.
+	LogitStats = declare("logit_stats")
+	// LogitGrad(logits, targets, logSumExp, dLogSumExp, dPicked) gives the logits' gradient.
+	LogitGrad = declare("logit_grad")
+)
+
+// EmptyLogSumExp stands for the logarithm of zero without making NaNs in later arithmetic.
+const EmptyLogSumExp = -1e30
+
+func init() {
+	Norm.Def = Def{Operands: [2]int{2, 3}, Attrs: attrs(attrEps, attrCentered),
+		Meta: func(s *Signature) {
+			x, width := normOperands(s)
+			if len(s.In) == 3 {
+				s.requireDType(s.In[0].DType, 2)
+				s.operand(2, width)
+				s.dirties(x...)
+			}
+			s.result(s.In[0].DType, x...)
+		},
+		Grad: func(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
+			grads := b.ApplyAll(NormGrad, n.Attrs, nil, n.In[0], n.In[1], dOut[0])[:len(n.In)]
+			for i, g := range grads {
+				grads[i] = b.Cast(g, n.In[0].Type.DType)
+			}
+			return grads
+		}}
+	NormGrad.Def = Def{Operands: [2]int{3, 4}, Attrs: attrs(attrEps, attrCentered, attrAddend), Overwrites: overwritesAddend,
+		Meta: func(s *Signature) {
+			x, width := normOperands(s)
+			dtype := s.In[0].DType
+			s.requireDType(dtype, 2)
+			s.operand(2, x...)
+			s.result(dtype, x...)
+			s.result(Wide(dtype), width)
+			s.result(Wide(dtype), width)
+			s.addend(3)
+		}}
+
+	Rotary.Def = Def{Operands: exactly(3), Attrs: attrs(attrInverse), Overwrites: overwritesFirst,
+		Meta: func(s *Signature) {
+			s.requireFloat(0)
+			s.requireDType(Wide(s.In[0].DType), 1, 2)
+			x := append(s.free(3), s.whole(0))
+			s.operand(0, x...)
+			s.require(s.In[0].Shape[3]%2 == 0, "the head size must be even")
+			pairs := s.whole(s.In[0].Shape[3] / 2)
+			s.operand(1, x[1], pairs)
+			s.operand(2, x[1], pairs)
+			s.result(s.In[0].DType, x...)
+			s.linear = []uint64{1}
+		},
+		Grad: func(b *Builder, n *Node, dOut []*Value, wanted []bool) []*Value {
+			if wanted[1] || wanted[2] {
+				b.Fail("rotary: there is no gradient for the angles")
+			}
+			return []*Value{b.Apply(Rotary, Attrs{Inverse: !n.Attrs.Inverse}, dOut[0], n.In[1], n.In[2]), nil, nil}
+		}}
+
+	Attention.Def = Def{Operands: exactly(3), Attrs: attrs(attrScale, attrCausal),
+		Meta: func(s *Signature) {
+			q, _, rows := attentionOperands(s)
+			s.result(s.In[0].DType, q...)
+			s.result(Wide(s.In[0].DType), rows...)
+			s.dirties(q[3])
+		},
+		Grad: func(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
+			return b.ApplyAll(AttentionGrad, n.Attrs, nil, n.In[0], n.In[1], n.In[2], n.Out[0], n.Out[1], dOut[0])
+		},
+		Flops: func(n *Node) float64 { return 2 * attentionProduct(n) }}
+	AttentionGrad.Def = Def{Operands: exactly(6), Attrs: attrs(attrScale, attrCausal),
+		Meta: func(s *Signature) {
+			q, kv, rows := attentionOperands(s)
+			dtype := s.In[0].DType
+			s.requireDType(dtype, 3, 5)
+			s.requireDType(Wide(dtype), 4)
+			s.operand(3, q...)
+			s.operand(4, rows...)
+			s.operand(5, q...)
+			s.result(dtype, q...)
+			s.result(dtype, kv...)
+			s.result(dtype, kv...)
+		},
+		Flops: func(n *Node) float64 { return 5 * attentionProduct(n) }}
+
+	LogitStats.Def = Def{Operands: exactly(2),
+		Meta: func(s *Signature) {
+			tokens, classes := logitOperands(s)
+			s.result(Wide(s.In[0].DType), s.shardsOf(classes), tokens)
+			s.result(Wide(s.In[0].DType), tokens)
+			s.dirties(tokens)
+		},
+		Grad: func(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
+			dLogSumExp, dPicked := b.orZeros(dOut[0], n.Out[0]), b.orZeros(dOut[1], n.Out[1])
+			return []*Value{b.Apply(LogitGrad, Attrs{}, n.In[0], n.In[1], n.Out[0], dLogSumExp, dPicked), nil}
+		}}
+	LogitGrad.Def = Def{Operands: exactly(5), Overwrites: overwritesFirst,
+		Meta: func(s *Signature) {
+			tokens, classes := logitOperands(s)
+			shards := s.shardsOf(classes)
+			s.requireDType(Wide(s.In[0].DType), 2, 3, 4)
+			s.operand(2, shards, tokens)
+			s.operand(3, shards, tokens)
+			s.operand(4, tokens)
+			s.result(s.In[0].DType, tokens, classes)
+		}}
+}
+
+func normOperands(s *Signature) (x []factor, width factor) {
+	s.requireFloat(0)
+	s.requireDim(0, 0)
+	s.requireDType(s.In[0].DType, 1)
+	width = s.whole(0)
+	x = append(s.free(len(s.In[0].Shape)-1), width)
+	s.operand(0, x...)
+	s.operand(1, width)
+	if s.Attrs.Eps <= 0 { // a row of padding then divides zero by zero
+		s.require(false, "eps must be positive")
+	}
+	return x, width
+}
+
+func attentionOperands(s *Signature) (q, kv, rows []factor) {
+	s.requireFloat(0)
+	s.requireDType(s.In[0].DType, 1, 2)
+	f, seq, size := s.free(3), s.whole(0), s.whole(0)
+	batch, heads, group := f[0], f[1], f[2]
+	q, kv = []factor{batch, seq, heads, group, size}, []factor{batch, seq, heads, size}
+	s.operand(0, q...)
+	s.operand(1, kv...)
+	s.operand(2, kv...)
+	return q, kv, []factor{batch, heads, group, seq}
+}
+
+// attentionProduct is the flops of one of attention's matrix products.
+func attentionProduct(n *Node) float64 {
+	flops := 2 * float64(n.In[0].Elements()) * float64(n.In[0].Local[1])
+	if n.Attrs.Causal {
+		return flops / 2
+	}
+	return flops
+}
+
+func logitOperands(s *Signature) (tokens, classes factor) {
+	s.requireFloat(0)
+	s.requireIndex(1)
+	f := s.free(2)
+	s.operand(0, f...)
+	s.operand(1, f[0])
+	return f[0], f[1]
+}

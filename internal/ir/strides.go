@@ -1,0 +1,95 @@
+package ir
+
+import "slices"
+
+// DenseStrides are the row-major strides of a shape, in elements.
+func DenseStrides(shape []int64) []int64 {
+	strides, step := make([]int64, len(shape)), int64(1)
+	for d, size := range slices.Backward(shape) {
+		strides[d] = step
+		step *= size
+	}
+	return strides
+}
+
+// IsDense reports whether strides lay a shape out row-major with no gaps.
+func IsDense(shape, strides []int64) bool {
+	step := int64(1)
+	for d, size := range slices.Backward(shape) {
+		if size > 1 && strides[d] != step {
+			return false
+		}
+		step *= size
+	}
+	return true
+}
+
+// StretchStrides are the strides that broadcast a shape to a larger one.
+func StretchStrides(shape, strides, to []int64) []int64 {
+	stretched, extra := make([]int64, len(to)), len(to)-len(shape)
+	for d, size := range shape {
+		if size == to[extra+d] {
+			stretched[extra+d] = strides[d]
+		}
+	}
+	return stretched
+}
+
+// reshapeStrides are the strides that view the same elements under another shape, if any do.
+func reshapeStrides(from, strides, to []int64) ([]int64, bool) {
+	out := DenseStrides(to)
+	for _, s := range spans(from, to) {
+		step := strides[s.fromEnd-1]
+		for d, next := s.fromEnd-1, step; d >= s.from; d-- {
+			if from[d] > 1 && strides[d] != next {
+				return nil, false
+			}
+			next *= from[d]
+		}
+		for d := s.toEnd - 1; d >= s.to; d-- {
+			out[d] = step
+			step *= to[d]
+		}
+	}
+	return out, true
+}
+
+// A Matrix is how a batch of matrices lies in memory, in elements.
+type Matrix struct{ Batch, Row, Column int64 }
+
+// AsMatrix describes a strided value as a BLAS library takes it: one stride between the matrices
+// of a batch, and either rows or columns contiguous. The stride of a lone row or column is made up.
+func AsMatrix(shape, strides []int64) (Matrix, bool) {
+	r := len(shape) - 2
+	rows, columns := shape[r], shape[r+1]
+	batch, ok := reshapeStrides(shape[:r], strides[:r], []int64{Product(shape[:r])})
+	if !ok {
+		return Matrix{}, false
+	}
+	m := Matrix{Batch: batch[0], Row: strides[r], Column: strides[r+1]}
+	if columns == 1 {
+		m.Column = 1
+	}
+	if rows == 1 {
+		if m.Row = 1; m.Column == 1 {
+			m.Row = columns
+		}
+	}
+	return m, m.Column == 1 && m.Row >= columns || m.Row == 1 && m.Column >= rows
+}
+
+// Accepts reports whether the node's kernel can read operand i with these strides.
+func (n *Node) Accepts(i int, strides []int64) bool {
+	shape := n.In[i].Local
+	switch {
+	case n.Op.Class == View:
+		_, _, ok := n.Op.Strides(n, strides)
+		return ok
+	case n.Op.Class == Elementwise || n.Op == Concat:
+		return true
+	case n.Op == MatMul && i < 2:
+		_, ok := AsMatrix(shape, strides)
+		return ok
+	}
+	return IsDense(shape, strides)
+}

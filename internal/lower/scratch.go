@@ -1,0 +1,34 @@
+package lower
+
+import "github.com/lockstep-ml/lockstep/internal/ir"
+
+const (
+	// matMulWorkspace is what the cuBLAS manual recommends for Hopper and later.
+	matMulWorkspace = 32 << 20
+	// MaxPartials is the most partial results that a reduction may keep for each element of its result.
+	MaxPartials = 512
+)
+
+// ScratchBytes is the working memory that a node's launch is given. It depends on shapes alone, so
+// that every backend and every rank gets the same arena.
+func ScratchBytes(n *ir.Node) int64 {
+	switch n.Op {
+	case ir.MatMul:
+		return min(matMulWorkspace, 4*(n.In[0].Bytes()+n.In[1].Bytes()+n.Out[0].Bytes()))
+	case ir.Fold:
+		results := n.Out[0].Elements()
+		return min(8*results*min(MaxPartials, ir.CeilDiv(n.In[0].Elements(), 16*results)), matMulWorkspace)
+	case ir.NormGrad:
+		return 2 * n.Out[1].Bytes() * min(MaxPartials, n.In[0].Elements()/n.Out[1].Elements())
+	case ir.Attention:
+		return 64 << 10
+	case ir.AttentionGrad:
+		// cuDNN sums dq in f32, keeps dk and dv for each query head, and one f32 for each row.
+		bytes := 4*n.In[0].Elements() + 2*n.In[4].Bytes() + 64<<10
+		if n.In[0].Elements() != n.In[1].Elements() {
+			bytes += 2 * n.In[0].Bytes()
+		}
+		return bytes
+	}
+	return 0
+}
