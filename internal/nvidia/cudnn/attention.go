@@ -1,0 +1,143 @@
+package cudnn
+
+import (
+	"errors"
+	"fmt"
+	"math"
+)
+
+// DataType is the type of attention's inputs, outputs and gradients.
+type DataType int
+
+// The types that cuDNN fuses attention for.
+const (
+	BFloat16 DataType = iota + 1
+	Float16
+)
+
+// Attention describes softmax(Scale × Q·Kᵀ)·V. Query head h uses key and value
+// head h / (Heads/KVHeads). It is comparable, so it can key a cache of plans.
+type Attention struct {
+	Batch, Heads, KVHeads, Seq, HeadSize int64
+
+	Scale  float32
+	Causal bool
+	Type   DataType
+}
+
+// Tensors holds the device addresses, each aligned to 16 bytes, of dense arrays.
+// A forward plan reads Q, K and V, and writes O and Stats. A backward plan
+// reads those five and DO, and overwrites DQ, DK and DV.
+type Tensors struct {
+	Q, O, DQ, DO uintptr // [Batch, Seq, Heads, HeadSize]
+	K, V, DK, DV uintptr // [Batch, Seq, KVHeads, HeadSize]
+	Stats        uintptr // float32 [Batch, Heads, Seq]: log-sum-exp of the scaled scores
+}
+
+func (a Attention) checkForward(version int) error {
+	switch {
+	case min(a.Batch, a.Heads, a.KVHeads, a.Seq, a.HeadSize) < 1:
+		return errors.New("sizes must be positive")
+	case a.Heads%a.KVHeads != 0:
+		return errors.New("the key and value heads must divide the query heads")
+	case a.Type != BFloat16 && a.Type != Float16:
+		return fmt.Errorf("%w: the type is neither bfloat16 nor float16", ErrUnsupported)
+	case version == 91000 || version == 91001:
+		return fmt.Errorf("%w: attention is faulty in versions 9.10.0 and 9.10.1", ErrUnsupported)
+	case a.HeadSize%8 != 0 || a.HeadSize > 256:
+		return fmt.Errorf("%w: the head size must be a multiple of 8, up to 256", ErrUnsupported)
+	case a.Seq == 1:
+		return fmt.Errorf("%w: the sequence has a single position", ErrUnsupported)
+	}
+	return nil
+}
+
+func (a Attention) checkBackward(version int) error {
+	if err := a.checkForward(version); err != nil {
+		return err
+	}
+	if version <= 91500 && a.Seq%128 != 0 {
+		return fmt.Errorf("%w: through version 9.15.0 the key length must be a multiple of 128", ErrUnsupported)
+	}
+	return nil
+}
+
+func (a Attention) element() elementType {
+	if a.Type == Float16 {
+		return typeFloat16
+	}
+	return typeBFloat16
+}
+
+// layout presents [batch, seq, heads, size] memory with heads before seq.
+func (a Attention) layout(heads int64) layout {
+	return layout{
+		dims:    extents{a.Batch, heads, a.Seq, a.HeadSize},
+		strides: extents{a.Seq * heads * a.HeadSize, a.HeadSize, heads * a.HeadSize, 1},
+	}
+}
+
+func (a Attention) stats(g *graph) tensor {
+	return g.argument(packed(extents{a.Batch, a.Heads, a.Seq, 1}), typeFloat32, func(t *Tensors) uintptr { return t.Stats })
+}
+
+// cuDNN finds its fused kernels by matching graphs against fixed patterns, so
+// the three functions below admit no algebraic simplification.
+
+func (a Attention) mask(g *graph, scores tensor) tensor {
+	if !a.Causal {
+		return scores
+	}
+	row, column := g.index(scores, 2), g.index(scores, 3)
+	keep := g.pointwiseOp(g.virtual(scores.dims, typeBool), g.pointwiseHow(modeGreaterEqual, typeBool), row, column)
+	return g.pointwise(modeSelect, scores, g.scalar(float32(math.Inf(-1))), keep)
+}
+
+func (a Attention) forward(g *graph) {
+	element, queries, keys := a.element(), a.layout(a.Heads), a.layout(a.KVHeads)
+	q := g.argument(queries, element, func(t *Tensors) uintptr { return t.Q })
+	kT := g.argument(keys.transposed(), element, func(t *Tensors) uintptr { return t.K })
+	v := g.argument(keys, element, func(t *Tensors) uintptr { return t.V })
+	o := g.argument(queries, element, func(t *Tensors) uintptr { return t.O })
+
+	scores := a.mask(g, g.pointwise(modeMul, g.matmul(q, kT, typeFloat32), g.scalar(a.Scale)))
+	top := g.reduceRows(reduceMax, scores)
+	weights := g.pointwise(modeExp, g.pointwise(modeSub, scores, top))
+	total := g.reduceRows(reduceSum, weights)
+	g.pointwiseInto(a.stats(g), modeAdd, top, g.pointwise(modeLog, total))
+	g.matmulInto(o, g.pointwiseInto(g.virtual(weights.dims, element), modeDiv, weights, total), v)
+}
+
+func (a Attention) backward(g *graph) {
+	element, queries, keys := a.element(), a.layout(a.Heads), a.layout(a.KVHeads)
+	q := g.argument(queries, element, func(t *Tensors) uintptr { return t.Q })
+	kT := g.argument(keys.transposed(), element, func(t *Tensors) uintptr { return t.K })
+	vT := g.argument(keys.transposed(), element, func(t *Tensors) uintptr { return t.V })
+	o := g.argument(queries, element, func(t *Tensors) uintptr { return t.O })
+	dO := g.argument(queries, element, func(t *Tensors) uintptr { return t.DO })
+	dQ := g.argument(queries, element, func(t *Tensors) uintptr { return t.DQ })
+	dK := g.argument(keys, element, func(t *Tensors) uintptr { return t.DK })
+	dV := g.argument(keys, element, func(t *Tensors) uintptr { return t.DV })
+	scale := g.scalar(a.Scale)
+
+	// out = xᵀ·y, summed over the query heads that share a key head.
+	intoKVHeads := func(out, x, y tensor) {
+		xT := g.reshape(x, packed(x.dims).transposed(), element)
+		if a.Heads == a.KVHeads {
+			g.matmulInto(out, xT, y)
+		} else {
+			g.reduceInto(out, reduceSum, g.matmul(xT, y, element))
+		}
+	}
+
+	rowDot := g.reduceRows(reduceSum, g.pointwise(modeMul, dO, o))
+	delta := g.pointwiseInto(g.helper(rowDot.dims), modeMul, rowDot, g.scalar(1))
+	scores := g.pointwise(modeSub, g.pointwise(modeMul, g.matmul(q, kT, typeFloat32), scale), a.stats(g))
+	p := g.pointwise(modeExp, a.mask(g, scores))
+	intoKVHeads(dV, p, dO)
+	dP := g.pointwise(modeSub, g.matmul(dO, vT, typeFloat32), delta)
+	dS := g.pointwise(modeMul, g.pointwise(modeMul, dP, p), scale)
+	intoKVHeads(dK, dS, q)
+	accumulator := g.matmulInto(g.helper(queries.dims), dS, g.reshape(kT, keys, element))
+	g.pointwiseInto(dQ, modeIdentity, accumulator)
+}

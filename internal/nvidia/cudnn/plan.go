@@ -1,0 +1,145 @@
+package cudnn
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+
+	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+)
+
+const (
+	maxEngines = 16
+	// firstSelfClearingVersion zeroes the dQ accumulator on its own.
+	firstSelfClearingVersion = 90600
+)
+
+// Plan is one pass of attention, compiled for one shape.
+type Plan struct {
+	handle      *Handle
+	graph       graph
+	execution   descriptor
+	scratchSize int64
+}
+
+// NewForward compiles the forward pass with the first engine that needs at
+// most scratchLimit bytes. It can take seconds.
+func (h *Handle) NewForward(a Attention, scratchLimit int64) (*Plan, error) {
+	plan, err := h.newPlan(a.checkForward, a.forward, scratchLimit)
+	if err != nil {
+		return nil, fmt.Errorf("plan forward attention %+v: %w", a, err)
+	}
+	return plan, nil
+}
+
+// NewBackward is NewForward for the backward pass.
+func (h *Handle) NewBackward(a Attention, scratchLimit int64) (*Plan, error) {
+	plan, err := h.newPlan(a.checkBackward, a.backward, scratchLimit)
+	if err != nil {
+		return nil, fmt.Errorf("plan backward attention %+v: %w", a, err)
+	}
+	return plan, nil
+}
+
+func (h *Handle) newPlan(supported func(version int) error, build func(*graph), scratchLimit int64) (*Plan, error) {
+	if err := supported(h.version); err != nil {
+		return nil, err
+	}
+	p := &Plan{handle: h}
+	build(&p.graph)
+	if err := p.compile(scratchLimit); err != nil {
+		return nil, errors.Join(err, p.Close())
+	}
+	return p, nil
+}
+
+func (p *Plan) compile(scratchLimit int64) error {
+	configs, err := p.rankEngines()
+	if err != nil {
+		return err
+	}
+	reason := errors.New("none is offered")
+	for _, config := range configs {
+		if reason = p.useEngine(config, scratchLimit); reason == nil {
+			return nil
+		}
+	}
+	return fmt.Errorf("%w: no engine fits: %w", ErrUnsupported, reason)
+}
+
+func (p *Plan) rankEngines() ([]descriptor, error) {
+	g := &p.graph
+	operations := g.describe(kindOperationGraph, attr(attrGraphHandle, valueHandle, p.handle.raw), link(attrGraphOps, g.ops...))
+	heuristics := g.describe(kindHeuristics,
+		link(attrHeuristicsGraph, operations), attr(attrHeuristicsMode, valueHeuristicMode, heuristicModeA))
+	configs := make([]descriptor, maxEngines)
+	for i := 0; i < maxEngines && g.err == nil; i++ {
+		configs[i], g.err = g.arena.create(kindEngineConfig)
+	}
+	if g.err != nil {
+		return nil, g.err
+	}
+	return query(heuristics, attrHeuristicsResults, valueDescriptor, configs)
+}
+
+func (p *Plan) useEngine(config descriptor, scratchLimit int64) error {
+	execution, err := p.graph.arena.describe(kindExecutionPlan,
+		attr(attrPlanHandle, valueHandle, p.handle.raw), link(attrPlanEngineConfig, config))
+	if err != nil {
+		return err
+	}
+	var workspace [1]int64
+	if _, err := query(execution, attrPlanWorkspaceSize, valueInt64, workspace[:]); err != nil {
+		return err
+	}
+	// The spare bytes give even an empty workspace an address of its own.
+	size := p.graph.helperBytes + workspace[0] + tensorAlignment
+	if size > scratchLimit {
+		return fmt.Errorf("%d bytes of scratch exceed the limit of %d", size, scratchLimit)
+	}
+	p.execution, p.scratchSize = execution, size
+	return nil
+}
+
+// ScratchSize returns the bytes of scratch memory that Run needs.
+func (p *Plan) ScratchSize() int64 { return p.scratchSize }
+
+// Run enqueues the pass, and may be captured. scratch is aligned to 256 bytes;
+// what it holds does not matter, before or after.
+func (p *Plan) Run(stream driver.Stream, tensors Tensors, scratch uintptr) (err error) {
+	if p.execution == 0 {
+		return errors.New("attention plan is closed")
+	}
+	g := &p.graph
+	if p.handle.version < firstSelfClearingVersion && g.helperBytes > 0 {
+		if err := stream.Memset(scratch, 0, g.helperBytes); err != nil {
+			return err
+		}
+	}
+	addresses := make([]uintptr, len(g.locators))
+	for i, locate := range g.locators {
+		addresses[i] = locate(&tensors, scratch)
+	}
+	var temporary arena
+	defer func() { err = errors.Join(err, temporary.destroy()) }()
+	pack, err := temporary.describe(kindVariantPack,
+		attr(attrPackUIDs, valueInt64, g.uids...),
+		attr(attrPackPointers, valuePointer, addresses...),
+		attr(attrPackWorkspace, valuePointer, scratch+uintptr(g.helperBytes)))
+	if err != nil {
+		return err
+	}
+	if err := check("cudnnSetStream", cudnnSetStream(p.handle.raw, stream)); err != nil {
+		return err
+	}
+	// cuDNN reads the scalars that the locators hold through bare addresses.
+	defer runtime.KeepAlive(p)
+	return check("cudnnBackendExecute", backendExecute(p.handle.raw, p.execution, pack))
+}
+
+// Close releases the plan. Its kernels go with it, so wait for its work and
+// destroy the graphs that captured it first.
+func (p *Plan) Close() error {
+	p.execution = 0
+	return p.graph.arena.destroy()
+}
