@@ -51,7 +51,7 @@ func Dial(ctx context.Context, address string) (*Client, error) {
 		select {
 		case <-time.After(delay):
 		case <-ctx.Done():
-			return nil, fmt.Errorf("rendezvous at %s: no server: %w (last attempt: %v)", address, context.Cause(ctx), err)
+			return nil, fmt.Errorf("rendezvous at %s: no server: %w (last attempt: %w)", address, context.Cause(ctx), err)
 		}
 	}
 }
@@ -61,7 +61,7 @@ func newClient(address string, presence net.Conn) *Client {
 	c.life, c.end = context.WithCancelCause(context.Background())
 	c.watcher.Go(func() {
 		_, err := presence.Read(make([]byte, 1))
-		c.end(fmt.Errorf("%w: %v", ErrServerLost, err))
+		c.end(fmt.Errorf("%w: %w", ErrServerLost, err))
 	})
 	return c
 }
@@ -157,7 +157,7 @@ func (c *Client) roundTrip(ctx context.Context, request frame) ([]byte, error) {
 		}
 	}
 	if err != nil {
-		return nil, cmp.Or(context.Cause(call), fmt.Errorf("%w: %v", ErrServerLost, err))
+		return nil, cmp.Or(context.Cause(call), fmt.Errorf("%w: %w", ErrServerLost, err))
 	}
 	return value, nil
 }

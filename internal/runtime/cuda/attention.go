@@ -1,0 +1,71 @@
+package cuda
+
+import (
+	"errors"
+	"log/slog"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/cudnn"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+)
+
+var cudnnTypes = map[ir.DType]cudnn.DataType{ir.BF16: cudnn.BFloat16, ir.F16: cudnn.Float16}
+
+type attentionPass struct {
+	cudnn.Attention
+	backward     bool
+	scratchBytes int64
+}
+
+func (b *binder) bindAttention(in *lower.Instr) (action, error) {
+	q, attrs := in.In[0], in.Node.Attrs
+	dtype, fused := cudnnTypes[q.DType]
+	misaligned := func(o lower.Operand) bool { return o.Offset%tensorAlignment != 0 }
+	if !fused || slices.ContainsFunc(slices.Concat(in.In, in.Out), misaligned) {
+		return b.ownKernel(in)
+	}
+	pass := attentionPass{backward: in.Node.Op == ir.AttentionGrad, scratchBytes: in.Scratch.Bytes,
+		Attention: cudnn.Attention{
+			Batch: q.Shape[0], Seq: q.Shape[1], KVHeads: q.Shape[2], Heads: q.Shape[2] * q.Shape[3], HeadSize: q.Shape[4],
+			Scale: float32(attrs.Scale), Causal: attrs.Causal, Type: dtype,
+		}}
+	plan, err := b.attentionPlans.get(pass, func() (*cudnn.Plan, error) { return b.planAttention(pass) })
+	if errors.Is(err, cudnn.ErrUnsupported) {
+		return b.ownKernel(in)
+	} else if err != nil {
+		return nil, err
+	}
+
+	// The backward pass's operands begin with all that the forward pass reads and writes.
+	var t cudnn.Tensors
+	fields := []*uintptr{&t.Q, &t.K, &t.V, &t.O, &t.Stats, &t.DO, &t.DQ, &t.DK, &t.DV}
+	for i, o := range slices.Concat(in.In, in.Out) {
+		*fields[i] = uintptr(o.Offset)
+	}
+	return func(s driver.Stream) error { return plan.Run(s, t, uintptr(in.Scratch.Offset)) }, nil
+}
+
+// planAttention gives each plan a handle of its own, so that they can be built side by side.
+func (b *binder) planAttention(pass attentionPass) (plan *cudnn.Plan, err error) {
+	err = b.do(func() error {
+		handle, err := cudnn.NewHandle()
+		if err != nil {
+			return err
+		}
+		b.owned.add(handle.Close)
+		build := handle.NewForward
+		if pass.backward {
+			build = handle.NewBackward
+		}
+		if plan, err = build(pass.Attention, pass.scratchBytes); err == nil {
+			b.owned.add(plan.Close)
+		}
+		return err
+	})
+	if errors.Is(err, cudnn.ErrUnsupported) {
+		slog.Debug("attention uses the slower built-in kernel", "reason", err)
+	}
+	return plan, err
+}

@@ -1,0 +1,89 @@
+package cuda
+
+import (
+	"context"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/cudnn"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+	"github.com/lockstep-ml/lockstep/internal/runtime/cuda/kernels"
+)
+
+// A binder turns instructions into actions. Compiling, planning and connecting each take seconds and
+// wait on different things, so they all run at once.
+type binder struct {
+	*Rank
+	ctx   context.Context
+	tasks *errgroup.Group
+
+	compiler       *compiler
+	attentionPlans memo[attentionPass, *cudnn.Plan]
+	products       []product
+}
+
+func (r *Rank) bind(ctx context.Context) error {
+	b := &binder{Rank: r}
+	b.tasks, b.ctx = errgroup.WithContext(ctx)
+	b.compiler = newCompiler(b.ctx, r.gpu, &r.owned)
+	b.tasks.Go(func() error { return r.do(func() error { return r.connect(b.ctx) }) })
+
+	r.actions = make([][]action, len(r.program.Blocks))
+	for block := range r.actions {
+		instrs := r.program.Blocks[block].Instrs
+		r.actions[block] = make([]action, len(instrs))
+		for i := range instrs {
+			b.bindInstr(block, &instrs[i], &r.actions[block][i])
+		}
+	}
+	if len(b.products) > 0 {
+		b.tasks.Go(func() error { return r.do(b.bindProducts) })
+	}
+	return b.tasks.Wait()
+}
+
+// bindInstr fills the slot, or starts a task that will. It calls the user's functions itself, so they
+// need not be safe for concurrent use.
+func (b *binder) bindInstr(block int, in *lower.Instr, slot *action) {
+	located := b.memory.locate(in)
+	later := func(bind func() (action, error)) {
+		b.tasks.Go(func() (err error) {
+			*slot, err = bind()
+			return blame(in, err)
+		})
+	}
+	switch {
+	case in.Kind == lower.Record:
+		*slot = b.events[in.Event].Record
+	case in.Kind == lower.Wait:
+		event := b.events[in.Event]
+		*slot = func(s driver.Stream) error { return s.WaitEvent(event) }
+	case in.Kind == lower.Communicate && b.options.StandIn != nil:
+		launches := append(b.standIn(in, located), b.progress.publisher(block, in))
+		later(func() (action, error) { return b.compiler.bind(launches...) })
+	case in.Kind == lower.Communicate:
+		later(func() (action, error) { return b.bindCollective(block, located) })
+	case in.Node.Op == ir.MatMul:
+		b.products = append(b.products, product{block, in, located, slot})
+	case in.Node.Op == ir.Attention || in.Node.Op == ir.AttentionGrad:
+		later(func() (action, error) { return b.bindAttention(located) })
+	default:
+		launches := kernels.For(located, b.target)
+		later(func() (action, error) { return b.compiler.bind(launches...) })
+	}
+}
+
+// ownKernel binds an instruction that a library has refused.
+func (b *binder) ownKernel(located *lower.Instr) (action, error) {
+	return b.compiler.bind(kernels.For(located, b.target)...)
+}
+
+func (b *binder) standIn(in, located *lower.Instr) []kernels.Launch {
+	held := b.options.StandInMultiprocessors
+	if held == 0 {
+		held = defaultStandInMultiprocessors
+	}
+	return kernels.StandIn(located, b.options.StandIn(in), min(held, b.target.Multiprocessors), b.target)
+}

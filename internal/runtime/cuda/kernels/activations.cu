@@ -1,0 +1,21 @@
+// The functions that the elementwise table names and CUDA lacks. All rest on one sigmoid, which in f32
+// takes two special-function instructions, so that activations stay bound by memory.
+
+INLINE f32 sigmoid(f32 x) { return __fdividef(1, 1 + quick_exp(-x)); }
+INLINE f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
+
+template <class T> INLINE T silu_slope(T x) {
+  const T s = sigmoid(x);
+  return s * (1 + x * (1 - s));
+}
+
+constexpr f64 GELU_LINEAR = 2 * 0.7978845608028654, GELU_CUBIC = GELU_LINEAR * 0.044715;
+
+template <class T> INLINE T gelu_gate(T x) { return sigmoid(x * (T(GELU_LINEAR) + T(GELU_CUBIC) * (x * x))); }
+
+template <class T> INLINE T gelu(T x) { return x * gelu_gate(x); }
+
+template <class T> INLINE T gelu_slope(T x) {
+  const T s = gelu_gate(x);
+  return s * (1 + x * (1 - s) * (T(GELU_LINEAR) + T(3 * GELU_CUBIC) * (x * x)));
+}

@@ -1,0 +1,135 @@
+// Attention for the types and shapes that cuDNN does not serve. A few threads share one query, or in
+// the last kernel one key, and stream the other side past it, so the scores never exist in memory.
+// A block's rows all read the same operand at the same time, which the cache turns into one load.
+//
+// Parameters: T; V elements to a pack; SIZE of a head; LANES threads to a row, with ITEMS packs each;
+// CAUSAL.
+
+using W = Wide<T>;
+constexpr int THREADS = 128, ROWS = THREADS / LANES;
+
+struct Problem { i64 seq, kv_heads, group; f64 scale; };
+
+// A Vector is one thread's part of a head.
+struct Vector {
+  W at[ITEMS][V] = {};
+  static INLINE int column(int i) { return (i * LANES + threadIdx.x % LANES) * V; }
+  static INLINE bool holds(int i) { return i < SIZE / (LANES * V) || column(i) < SIZE; }
+  Vector() = default;
+  INLINE Vector(const T* from) {
+    UNROLLED(i, ITEMS) if (holds(i)) {
+      const auto pack = load<V>(from + column(i));
+      UNROLLED(j, V) at[i][j] = pack[j];
+    }
+  }
+  INLINE W dot(const Vector& other) const {
+    W sums[V] = {}, sum[] = {0};
+    UNROLLED(i, ITEMS) UNROLLED(j, V) sums[j] += at[i][j] * other.at[i][j];
+    UNROLLED(j, V) sum[0] += sums[j];
+    across<LANES>(sum, Add());
+    return sum[0];
+  }
+  INLINE void scale(W by) { UNROLLED(i, ITEMS) UNROLLED(j, V) at[i][j] *= by; }
+  INLINE void add(W weight, const Vector& term) { UNROLLED(i, ITEMS) UNROLLED(j, V) at[i][j] += weight * term.at[i][j]; }
+  INLINE void save(T* to) const { UNROLLED(i, ITEMS) if (holds(i)) store(to + column(i), at[i]); }
+};
+
+// A Place is the row that a thread works on, among [batch, heads, seq]. Threads past the end repeat
+// the last row, to keep the shuffles whole, and are not live.
+struct Place {
+  i64 batch, head, first, position;
+  bool live;
+  INLINE Place(i64 seq, i64 heads) {
+    const u32 tiles = (seq + ROWS - 1) / ROWS, matrix = blockIdx.x / tiles;
+    batch = matrix / heads, head = matrix % heads, first = i64(blockIdx.x % tiles) * ROWS;
+    live = first + threadIdx.x / LANES < seq;
+    position = live ? first + threadIdx.x / LANES : seq - 1;
+  }
+};
+
+// A Query adds where its row lies in q, in the statistics and, for key 0, in k.
+struct Query : Place {
+  i64 row, statistic, keys, key_count;
+  INLINE Query(const Problem& p) : Place(p.seq, p.kv_heads * p.group) {
+    const i64 heads = p.kv_heads * p.group;
+    row = ((batch * p.seq + position) * heads + head) * SIZE;
+    statistic = (batch * heads + head) * p.seq + position;
+    keys = (batch * p.seq * p.kv_heads + head / p.group) * SIZE;
+    key_count = CAUSAL ? min(p.seq, first + ROWS) : p.seq;
+  }
+};
+
+#if !GRADIENT
+
+KERNEL(THREADS) attention(const T* qs, const T* ks, const T* vs, T* outs, W* log_sum_exp, Problem p) {
+  const Query me(p);
+  const Vector q(qs + me.row);
+  Vector out;
+  W top = -infinity<W>(), sum = 0;
+#pragma unroll 2
+  for (i64 key = 0; key < me.key_count; key++) {
+    const i64 at = me.keys + key * p.kv_heads * SIZE;
+    const Vector v(vs + at);
+    const W score = q.dot(Vector(ks + at)) * W(p.scale);
+    if (CAUSAL && key > me.position) continue;
+    if (score > top) {
+      const W shrink = exp(top - score);
+      out.scale(shrink), sum *= shrink, top = score;
+    }
+    const W weight = exp(score - top);
+    out.add(weight, v), sum += weight;
+  }
+  if (!me.live) return;
+  out.scale(1 / sum);
+  out.save(outs + me.row);
+  if (threadIdx.x % LANES == 0) log_sum_exp[me.statistic] = top + log(sum);
+}
+
+#else
+
+// It also leaves each row's out·dOut in deltas, for the next kernel.
+KERNEL(THREADS) query_grad(const T* qs, const T* ks, const T* vs, const T* outs, const W* log_sum_exp, const T* d_outs,
+                           W* deltas, T* dqs, Problem p) {
+  const Query me(p);
+  const Vector q(qs + me.row), d_out(d_outs + me.row);
+  const W delta = d_out.dot(Vector(outs + me.row)), level = log_sum_exp[me.statistic];
+  Vector dq;
+#pragma unroll 2
+  for (i64 key = 0; key < me.key_count; key++) {
+    const i64 at = me.keys + key * p.kv_heads * SIZE;
+    const Vector k(ks + at);
+    const W weight = exp(q.dot(k) * W(p.scale) - level), d_weight = d_out.dot(Vector(vs + at));
+    if (!CAUSAL || key <= me.position) dq.add(weight * (d_weight - delta), k);
+  }
+  if (!me.live) return;
+  dq.scale(p.scale);
+  dq.save(dqs + me.row);
+  if (threadIdx.x % LANES == 0) deltas[me.statistic] = delta;
+}
+
+KERNEL(THREADS) key_grad(const T* qs, const T* ks, const T* vs, const W* log_sum_exp, const T* d_outs, const W* deltas,
+                         T* dks, T* dvs, Problem p) {
+  const Place me(p.seq, p.kv_heads);
+  const i64 heads = p.kv_heads * p.group, row = ((me.batch * p.seq + me.position) * p.kv_heads + me.head) * SIZE;
+  const Vector k(ks + row), v(vs + row);
+  Vector dk, dv;
+  for (i64 head = me.head * p.group; head < (me.head + 1) * p.group; head++) {
+#pragma unroll 2
+    for (i64 query = CAUSAL ? me.first : 0; query < p.seq; query++) {
+      const i64 at = ((me.batch * p.seq + query) * heads + head) * SIZE;
+      const i64 statistic = (me.batch * heads + head) * p.seq + query;
+      const Vector q(qs + at), d_out(d_outs + at);
+      const W level = log_sum_exp[statistic], delta = deltas[statistic];
+      const W weight = exp(q.dot(k) * W(p.scale) - level), d_weight = d_out.dot(v);
+      if (CAUSAL && query < me.position) continue;
+      dv.add(weight, d_out);
+      dk.add(weight * (d_weight - delta), q);
+    }
+  }
+  if (!me.live) return;
+  dk.scale(p.scale);
+  dk.save(dks + row);
+  dv.save(dvs + row);
+}
+
+#endif

@@ -1,0 +1,62 @@
+package kernels
+
+import (
+	_ "embed"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+)
+
+var (
+	//go:embed attention.cu
+	attentionFile string
+	//go:embed rotary.cu
+	rotaryFile string
+)
+
+const (
+	attentionThreads = 128
+	// attentionShare is the elements of a head that one thread should hold.
+	attentionShare = 8
+)
+
+// attentionLaunch runs an entry with a group of threads for each row of the given number of heads.
+func attentionLaunch(in *lower.Instr, entry string, heads int64, pointers ...int64) Launch {
+	q, attrs := in.In[0], in.Node.Attrs
+	batch, seq, size := q.Shape[0], q.Shape[1], q.Shape[4]
+	pack := packSize(size, slices.Concat(in.In, in.Out)...)
+	lanes := powerOfTwo(ir.CeilDiv(size, attentionShare), 1, warpThreads)
+	source := specialize(attentionFile, "using T = %v; constexpr int V = %d, SIZE = %d, LANES = %d, ITEMS = %d;\n"+
+		"constexpr bool CAUSAL = %t;\n#define GRADIENT %d",
+		q.DType, pack, size, lanes, ir.CeilDiv(size, pack*lanes), attrs.Causal, flag(in.Node.Op == ir.AttentionGrad))
+	return source.launch(entry, batch*heads*ir.CeilDiv(seq, attentionThreads/lanes), attentionThreads,
+		append(pointers, seq, q.Shape[2], q.Shape[3], floatArg(attrs.Scale))...)
+}
+
+func attention(in *lower.Instr, _ Target) []Launch {
+	return []Launch{attentionLaunch(in, "attention", ir.Product(in.In[0].Shape[2:4]), addresses(in.In, in.Out)...)}
+}
+
+func attentionGrad(in *lower.Instr, _ Target) []Launch {
+	shape, deltas := in.In[0].Shape, in.Scratch.Offset
+	return []Launch{
+		attentionLaunch(in, "query_grad", shape[2]*shape[3], append(addresses(in.In), deltas, in.Out[0].Offset)...),
+		attentionLaunch(in, "key_grad", shape[2],
+			append(addresses(in.In[:3], in.In[4:]), deltas, in.Out[1].Offset, in.Out[2].Offset)...),
+	}
+}
+
+func rotary(in *lower.Instr, _ Target) []Launch {
+	x := in.In[0]
+	half, direction := x.Shape[3]/2, int64(1)
+	if in.Node.Attrs.Inverse {
+		direction = -1
+	}
+	pack := packSize(half, slices.Concat(in.In, in.Out)...)
+	packs := x.Elements() / (2 * pack)
+	source := specialize(rotaryFile, "using T = %v; using Index = %s; constexpr int V = %d;",
+		x.DType, indexType(x.Elements()), pack)
+	return []Launch{source.launch("rotary", ir.CeilDiv(packs, blockThreads), blockThreads,
+		append(addresses(in.In, in.Out), packs, x.Shape[1], x.Shape[2], half, direction)...)}
+}

@@ -1,0 +1,55 @@
+package kernels
+
+import (
+	_ "embed"
+	"slices"
+	"time"
+
+	"github.com/lockstep-ml/lockstep/internal/lower"
+)
+
+var (
+	//go:embed publish.cu
+	publishFile string
+	//go:embed standin.cu
+	standInFile string
+)
+
+const (
+	standInThreads = 640
+	// standInFills keeps a launch's arguments within the 4 KiB that every driver allows.
+	standInFills = 96
+	fillWords    = 4
+)
+
+// Publish adds one to a 64-bit count on the device, and copies it to host-mapped memory.
+func Publish(count, onHost uintptr) Launch {
+	return Source{prelude: prelude, body: publishFile}.launch("publish", 1, 1, int64(count), int64(onHost))
+}
+
+// StandIn imitates a collective that takes the given time on that many multiprocessors. It fills each
+// result from an operand of the same dtype, or with zeros if there is none.
+func StandIn(in *lower.Instr, duration time.Duration, multiprocessors int, t Target) []Launch {
+	var fills []int64
+	for i, out := range in.Out {
+		var from lower.Span
+		if i < len(in.In) && in.In[i].DType == out.DType {
+			from = in.In[i].Span()
+		} else if j := slices.IndexFunc(in.In, func(o lower.Operand) bool { return o.DType == out.DType }); j >= 0 {
+			from = in.In[j].Span()
+		}
+		fills = append(fills, from.Offset, from.Bytes, out.Offset, out.Span().Bytes)
+	}
+
+	source := specialize(standInFile, "constexpr int THREADS = %d, MAX_FILLS = %d;", standInThreads, standInFills)
+	launches := make([]Launch, 1+max(len(in.Out)-1, 0)/standInFills)
+	for i := range launches {
+		table := make([]int64, standInFills*fillWords)
+		count := copy(table, fills[i*len(table):]) / fillWords
+		args := append([]int64{max(duration.Nanoseconds(), 0) / int64(len(launches)), int64(count)}, table...)
+		launches[i] = source.launch("stand_in", int64(multiprocessors), standInThreads, args...)
+		// With over half the shared memory, a block keeps out its siblings and a large matmul's blocks.
+		launches[i].SharedBytes = t.SharedBytes/2 + 1024
+	}
+	return launches
+}

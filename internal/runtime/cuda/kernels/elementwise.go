@@ -1,0 +1,191 @@
+package kernels
+
+import (
+	_ "embed"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/lockstep-ml/lockstep/internal/element"
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+)
+
+//go:embed activations.cu
+var activationsFile string
+
+// sharedTrips is how many packs a thread takes when it has uniform steps to spread over them.
+const sharedTrips = 8
+
+func elementwise(in *lower.Instr, t Target) []Launch {
+	return []Launch{mapRegion(in.Node.Region(), in.In, in.Out, t)}
+}
+
+func copyElements(from, to lower.Operand, t Target) Launch {
+	return mapRegion(&ir.Region{Results: []int{0}}, []lower.Operand{from}, []lower.Operand{to}, t)
+}
+
+func zeroElements(to lower.Operand, t Target) Launch {
+	zero := &ir.Region{Steps: []ir.Step{{Op: ir.Const, DType: to.DType}}, Results: []int{0}}
+	return mapRegion(zero, nil, []lower.Operand{to}, t)
+}
+
+func shard(in *lower.Instr, t Target) []Launch {
+	d, count := in.Out[0].DType, in.Out[0].Elements()
+	chunk := in.In[0].Offset + int64(in.Node.Attrs.Group.Index(t.Rank))*count*d.Size()
+	return []Launch{copyElements(vector(chunk, d, count), vector(in.Out[0].Offset, d, count), t)}
+}
+
+// mapRegion writes a kernel for one region and layout. The element count is an argument, so dense
+// operands of every size share the kernel.
+func mapRegion(region *ir.Region, in, out []lower.Operand, t Target) Launch {
+	w := regionWriter{layout: newLayout(slices.Concat(in, out)), region: region, inputs: len(in)}
+	count := out[0].Elements()
+	w.kernel(count)
+	blocks := ir.CeilDiv(count, w.pack*blockThreads)
+	if w.sharesWork {
+		blocks = max(min(blocks, 4*t.fullGrid()), blocks/sharedTrips)
+	}
+	source := Source{prelude, activationsFile, w.text.String()}
+	return source.launch("elementwise", blocks, blockThreads, append(addresses(in, out), count)...)
+}
+
+// A regionWriter names operand i's pointer pi, and the region's value i vi.
+type regionWriter struct {
+	layout
+	region *ir.Region
+	inputs int
+
+	text       strings.Builder
+	dtypes     []ir.DType // by value
+	varies     []bool     // by value: whether it differs between elements
+	sharesWork bool       // some step is the same for all elements
+}
+
+func (w *regionWriter) line(format string, args ...any) { fmt.Fprintf(&w.text, format+"\n", args...) }
+
+func (w *regionWriter) kernel(count int64) {
+	reach := count
+	var pointers string
+	for i, o := range w.operands {
+		reach = max(reach, o.Span().Bytes/o.DType.Size())
+		pointers += fmt.Sprintf("%v* p%d, ", o.DType, i)
+	}
+	w.line("using Index = %s;", indexType(reach))
+	w.line("KERNEL(%d) elementwise(%sIndex count) {", blockThreads, pointers)
+	w.uniformValues()
+	w.line("const Index thread = thread_index<Index>(), step = Index(gridDim.x) * %d;", blockThreads*w.pack)
+	w.line("#pragma unroll 1")
+	w.line("for (Index at = thread * %d; at + %d <= count; at += step) {", w.pack, w.pack)
+	w.elements(w.pack)
+	if count%w.pack != 0 {
+		w.line("}\nif (const Index at = count / %d * %d + thread; at < count) {", w.pack, w.pack)
+		w.elements(1)
+	}
+	w.line("}\n}")
+}
+
+// uniformValues computes, once for each thread, all that depends on scalar operands alone.
+func (w *regionWriter) uniformValues() {
+	for i, o := range w.operands[:w.inputs] {
+		w.dtypes, w.varies = append(w.dtypes, o.DType), append(w.varies, !w.uniform(i))
+		if w.uniform(i) {
+			w.line("const auto v%d = widen(*p%d);", i, i)
+		}
+	}
+	for i, step := range w.region.Steps {
+		varies := slices.ContainsFunc(step.Args, func(arg int) bool { return w.varies[arg] })
+		w.dtypes, w.varies = append(w.dtypes, step.DType), append(w.varies, varies)
+		if !varies {
+			w.step(w.inputs+i, step)
+			w.sharesWork = w.sharesWork || step.Op != ir.Const && step.Op != ir.Cast
+		}
+	}
+}
+
+// elements handles the pack that starts at element `at`. Every load comes before every store, since
+// an output may be an input's memory.
+func (w *regionWriter) elements(pack int64) {
+	w.line("Index i0 = at;")
+	for d := len(w.dims) - 1; d > 0; d-- {
+		w.line("const Index i%d = i0 %% %d; i0 /= %d;", d, w.dims[d].size, w.dims[d].size)
+	}
+	strides := w.inner().strides
+	for i, o := range w.operands {
+		switch {
+		case i >= w.inputs:
+			w.line("Wide<%v> x%d[%d];", o.DType, i, pack)
+		case w.uniform(i):
+		case strides[i] == 1:
+			w.line("const auto x%d = load<%d>(%s);", i, pack, w.address(i))
+		default:
+			w.line("Wide<%v> x%d[%d]; UNROLLED(j, %d) x%d[j] = widen((%s)[j * Index(%d)]);",
+				o.DType, i, pack, pack, i, w.address(i), strides[i])
+		}
+	}
+	w.line("UNROLLED(j, %d) {", pack)
+	for v, varies := range w.varies {
+		if varies && v < w.inputs {
+			w.line("const auto v%d = x%d[j];", v, v)
+		} else if varies {
+			w.step(v, w.region.Steps[v-w.inputs])
+		}
+	}
+	for i, result := range w.region.Results {
+		w.line("x%d[j] = v%d;", w.inputs+i, result)
+	}
+	w.line("}")
+	for i := w.inputs; i < len(w.operands); i++ {
+		if strides[i] == 1 {
+			w.line("store(%s, x%d);", w.address(i), i)
+		} else {
+			w.line("UNROLLED(j, %d) (%s)[j * Index(%d)] = narrow<%v>(x%d[j]);",
+				pack, w.address(i), strides[i], w.operands[i].DType, i)
+		}
+	}
+}
+
+func (w *regionWriter) address(operand int) string {
+	offset := "0"
+	for d, dim := range w.dims {
+		if stride := dim.strides[operand]; stride != 0 {
+			offset += fmt.Sprintf(" + i%d * %d", d, stride)
+		}
+	}
+	return fmt.Sprintf("p%d + (%s)", operand, offset)
+}
+
+func (w *regionWriter) step(v int, step ir.Step) {
+	switch step.Op {
+	case ir.Const:
+		w.line("const Wide<%v> v%d = %s;", step.DType, v, literal(step.DType, step.Number))
+		return
+	case ir.Cast:
+		w.line("const auto v%d = widen(narrow<%v>(v%d));", v, step.DType, step.Args[0])
+		return
+	}
+	computed, expression := ir.Wide(w.dtypes[step.Args[len(step.Args)-1]]), step.Op.Scalar.C
+	if !computed.IsFloat() {
+		if computed = ir.I64; step.Op.Scalar.CInt != "" {
+			expression = step.Op.Scalar.CInt
+		}
+	}
+	var operands string
+	for i, arg := range step.Args {
+		operands += fmt.Sprintf("const T %c = v%d; ", 'a'+i, arg)
+	}
+	w.line("Wide<%v> v%d; { using T = %v; %sv%d = %s; }", step.DType, v, computed, operands, v, expression)
+}
+
+// literal spells the number as the dtype holds it, bit for bit.
+func literal(d ir.DType, x float64) string {
+	stored := element.Encode(d, []float64{x})
+	switch ir.Wide(d) {
+	case ir.F32:
+		return fmt.Sprintf("__uint_as_float(%#x)", math.Float32bits(element.Decode[float32](d, stored)[0]))
+	case ir.F64:
+		return fmt.Sprintf("__longlong_as_double(%#x)", math.Float64bits(x))
+	}
+	return fmt.Sprintf("i64(%#x)", uint64(element.Decode[int64](d, stored)[0]))
+}

@@ -1,0 +1,81 @@
+package kernels
+
+import (
+	_ "embed"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+)
+
+//go:embed fold.cu
+var foldFile string
+
+// foldTrips is about how many packs a thread should have before a second launch pays for itself.
+const foldTrips = 16
+
+// A folding reduces the middle dimension of [outer, length, inner].
+type folding struct {
+	from, to             lower.Operand
+	outer, length, inner int64
+	reducer              ir.Reducer
+}
+
+func fold(in *lower.Instr, t Target) []Launch {
+	shape, dims := in.In[0].Shape, in.Node.Attrs.Dims
+	first, end := dims[0], dims[0]+len(dims)
+	f := folding{from: in.In[0], to: in.Out[0], reducer: in.Node.Attrs.Reducer,
+		outer: ir.Product(shape[:first]), length: ir.Product(shape[first:end]), inner: ir.Product(shape[end:])}
+
+	results, s := f.outer*f.inner, f.spread()
+	parts := min(s.trips/foldTrips, t.fullGrid()/s.blocks, lower.MaxPartials,
+		in.Scratch.Bytes/(results*f.accumulator().Size()))
+	if parts <= 1 {
+		return []Launch{f.launch(1)}
+	}
+	second := f
+	f.to = vector(in.Scratch.Offset, f.accumulator(), results*parts)
+	second.from, second.length = f.to, parts
+	if f.reducer == ir.SumSquares {
+		second.reducer = ir.Sum
+	}
+	return []Launch{f.launch(parts), second.launch(1)}
+}
+
+func (f folding) accumulator() ir.DType {
+	if f.from.DType.IsFloat() {
+		return ir.Wide(f.from.DType)
+	}
+	return ir.I64
+}
+
+// A spread shares a folding among threads: lanes of them to a result, each taking trips packs.
+type spread struct{ pack, lanes, trips, blocks int64 }
+
+func (f folding) spread() spread {
+	if f.inner > 1 {
+		pack := packSize(f.inner, f.from, f.to)
+		// Eight packs side by side fill a cache line.
+		across := min(blockThreads/powerOfTwo(ir.CeilDiv(f.length, 4), 1, blockThreads/8),
+			powerOfTwo(f.inner/pack, 1, blockThreads))
+		lanes := blockThreads / across
+		return spread{pack, lanes, f.length / lanes, f.outer * ir.CeilDiv(f.inner/pack, across)}
+	}
+	pack := packSize(f.length*min(f.outer-1, 1), f.from) // a lone row may end in a tail
+	lanes := int64(blockThreads)
+	if f.outer > 1 {
+		lanes = powerOfTwo(ir.CeilDiv(f.length, 4*pack), 1, blockThreads)
+	}
+	return spread{pack, lanes, f.length / (pack * lanes), ir.CeilDiv(f.outer*lanes, blockThreads)}
+}
+
+func (f folding) launch(parts int64) Launch {
+	s, columns := f.spread(), f.inner > 1
+	source := specialize(foldFile,
+		"using T = %v; using Out = %v; using A = %v; constexpr int V = %d, REDUCER = %d, LANES = %d;\n#define COLUMNS %d",
+		f.from.DType, f.to.DType, f.accumulator(), s.pack, int(f.reducer), s.lanes, flag(columns))
+	extent := f.outer
+	if columns {
+		extent = f.inner
+	}
+	return source.launch("fold", s.blocks*parts, blockThreads, f.from.Offset, f.to.Offset, f.length, extent, parts)
+}

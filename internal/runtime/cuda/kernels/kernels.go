@@ -1,0 +1,141 @@
+// Package kernels writes the CUDA source and the launch arguments for an instruction. It needs no GPU.
+//
+// Wherever it takes a lower.Operand or a lower.Span, the Offset is a device address.
+package kernels
+
+import (
+	_ "embed"
+	"fmt"
+	"math"
+	"math/bits"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+)
+
+const (
+	blockThreads = 256
+	warpThreads  = 32
+	packBytes    = 16 // the widest access
+)
+
+//go:embed prelude.cu
+var prelude string
+
+// A Source is one unit of compilation. Equal sources compile alike, and share their long parts.
+type Source struct{ prelude, head, body string }
+
+func (s Source) String() string { return s.prelude + s.head + s.body }
+
+// specialize puts the definitions of its parameters before a kernel file.
+func specialize(file, format string, parameters ...any) Source {
+	return Source{prelude, fmt.Sprintf(format+"\n", parameters...), file}
+}
+
+// A Launch is one call of a kernel.
+type Launch struct {
+	Source      Source
+	Entry       string
+	Grid, Block [3]uint32
+	SharedBytes int
+	Args        []uint64
+}
+
+func (s Source) launch(entry string, blocks, threads int64, args ...int64) Launch {
+	l := Launch{Source: s, Entry: entry, Grid: [3]uint32{uint32(blocks), 1, 1}, Block: [3]uint32{uint32(threads), 1, 1}}
+	for _, arg := range args {
+		l.Args = append(l.Args, uint64(arg))
+	}
+	return l
+}
+
+// A Target is where the launches run.
+type Target struct {
+	Rank            int
+	Multiprocessors int
+	SharedBytes     int // in one multiprocessor
+}
+
+// fullGrid is about as many blocks as the GPU runs at once.
+func (t Target) fullGrid() int64 { return 8 * int64(t.Multiprocessors) }
+
+type generator func(*lower.Instr, Target) []Launch
+
+var generators = map[*ir.Op]generator{
+	ir.Iota: positions, ir.Random: positions, ir.Shard: shard,
+	ir.Fold: fold, ir.Gather: gather, ir.Scatter: scatter, ir.MatMul: matMul,
+	ir.Norm: norm, ir.NormGrad: normGrad, ir.Rotary: rotary,
+	ir.Attention: attention, ir.AttentionGrad: attentionGrad,
+	ir.LogitStats: logits, ir.LogitGrad: logits,
+}
+
+func generatorOf(op *ir.Op) generator {
+	switch {
+	case op.Class == ir.Elementwise:
+		return elementwise
+	case op.Custom != nil && op.Custom.CUDA != nil:
+		return custom
+	}
+	return generators[op]
+}
+
+// Has reports whether there is a kernel for the op.
+func Has(op *ir.Op) bool { return generatorOf(op) != nil }
+
+// For returns the launches that carry out, in order, an instruction whose op Has a kernel.
+func For(in *lower.Instr, t Target) []Launch { return generatorOf(in.Node.Op)(in, t) }
+
+func custom(in *lower.Instr, _ Target) []Launch {
+	kernel := in.Node.Op.Custom.CUDA(in.Node)
+	l := Source{body: kernel.Source}.launch(kernel.Entry, 0, 0, addresses(in.In, in.Out)...)
+	l.Grid, l.Block = kernel.Grid, kernel.Block
+	return []Launch{l}
+}
+
+func addresses(lists ...[]lower.Operand) []int64 {
+	var all []int64
+	for _, operands := range lists {
+		for _, o := range operands {
+			all = append(all, o.Offset)
+		}
+	}
+	return all
+}
+
+// vector is a dense run of elements.
+func vector(address int64, d ir.DType, count int64) lower.Operand {
+	return lower.Operand{Offset: address, DType: d, Shape: []int64{count}, Strides: []int64{1}}
+}
+
+// packSize is the most elements, up to an access of the first operand, that divide run and that every
+// operand is aligned for. A run of 0 sets no bound.
+func packSize(run int64, operands ...lower.Operand) int64 {
+	size := min(packBytes/operands[0].DType.Size(), 8)
+	for _, o := range operands {
+		for run%size != 0 || o.Offset%min(size*o.DType.Size(), packBytes) != 0 {
+			size /= 2
+		}
+	}
+	return size
+}
+
+// indexType is the narrowest type that counts the elements with room to step past the end.
+func indexType(elements int64) string {
+	if elements <= math.MaxInt32 {
+		return "u32"
+	}
+	return "u64"
+}
+
+// powerOfTwo rounds up to one, within the bounds.
+func powerOfTwo(n, least, most int64) int64 { return min(max(1<<bits.Len64(uint64(n-1)), least), most) }
+
+func floatArg(x float64) int64 { return int64(math.Float64bits(x)) }
+
+// flag is a bool as the preprocessor takes it.
+func flag(b bool) int {
+	if b {
+		return 1
+	}
+	return 0
+}

@@ -1,0 +1,44 @@
+package kernels
+
+import (
+	_ "embed"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+)
+
+var (
+	//go:embed matmul.cu
+	matMulFile string
+	//go:embed noise.cu
+	noiseFile string
+)
+
+// MatMulExtras returns the addresses of a product's bias and addend, or 0 for one that it lacks.
+func MatMulExtras(in *lower.Instr) (bias, addend int64) {
+	if in.Node.Attrs.Bias {
+		bias = in.In[2].Offset
+	}
+	if in.Node.Attrs.Addend {
+		addend = in.In[len(in.In)-1].Offset
+	}
+	return bias, addend
+}
+
+func matMul(in *lower.Instr, _ Target) []Launch {
+	x, y, out := in.In[0], in.In[1], in.Out[0]
+	a, _ := ir.AsMatrix(x.Shape, x.Strides)
+	b, _ := ir.AsMatrix(y.Shape, y.Strides)
+	bias, addend := MatMulExtras(in)
+	last := len(out.Shape) - 1
+	source := specialize(matMulFile, "using T = %v; using Out = %v;", x.DType, out.DType)
+	return []Launch{source.launch("matmul", ir.CeilDiv(out.Elements(), blockThreads), blockThreads,
+		x.Offset, y.Offset, bias, addend, out.Offset, out.Elements(), out.Shape[last-1], out.Shape[last], x.Shape[last],
+		a.Batch, a.Row, a.Column, b.Batch, b.Row, b.Column)}
+}
+
+// Noise fills the span of a floating-point operand with arbitrary numbers.
+func Noise(o lower.Operand, t Target) Launch {
+	return specialize(noiseFile, "using T = %v;", o.DType).
+		launch("noise", t.fullGrid(), blockThreads, o.Offset, o.Span().Bytes/o.DType.Size())
+}

@@ -1,0 +1,55 @@
+package kernels
+
+import (
+	_ "embed"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+)
+
+//go:embed norm.cu
+var normFile string
+
+const (
+	// normLanes threads have enough registers each for normItems packs and their column sums.
+	normLanes = 512
+	normItems = 4
+)
+
+// A normShape shares rows among blocks.
+type normShape struct {
+	source                       Source
+	rows, width, threads, blocks int64
+}
+
+func newNormShape(in *lower.Instr, adds bool) normShape {
+	x := in.In[0]
+	width := x.Shape[len(x.Shape)-1]
+	pack := packSize(width, slices.Concat(in.In, in.Out[:1])...)
+	lanes := powerOfTwo(ir.CeilDiv(width/pack, normItems-1), powerOfTwo(width/pack, 1, warpThreads), normLanes)
+	items := ir.CeilDiv(width/pack, lanes)
+	s := normShape{rows: x.Elements() / width, width: width, threads: max(lanes, blockThreads)}
+	s.blocks = ir.CeilDiv(s.rows, s.threads/lanes)
+	s.source = specialize(normFile, "using T = %v; constexpr i64 WIDTH = %d; constexpr int V = %d, LANES = %d, ITEMS = %d;\n"+
+		"constexpr bool HELD = %t, CENTERED = %t, ADDS = %t;\n#define GRADIENT %d",
+		x.DType, width, pack, lanes, items, items <= normItems, in.Node.Attrs.Centered, adds, flag(in.Node.Op == ir.NormGrad))
+	return s
+}
+
+func norm(in *lower.Instr, _ Target) []Launch {
+	s, bias := newNormShape(in, len(in.In) == 3), in.In[len(in.In)-1]
+	return []Launch{s.source.launch("norm_rows", s.blocks, s.threads,
+		in.In[0].Offset, in.In[1].Offset, bias.Offset, in.Out[0].Offset, s.rows, floatArg(in.Node.Attrs.Eps))}
+}
+
+func normGrad(in *lower.Instr, t Target) []Launch {
+	s, addend := newNormShape(in, in.Node.Attrs.Addend), in.In[len(in.In)-1]
+	blocks := min(s.blocks, int64(t.Multiprocessors)*normLanes/s.threads, lower.MaxPartials)
+	rows := s.source.launch("norm_grad", blocks, s.threads, append(addresses(in.In[:3]),
+		addend.Offset, in.Out[0].Offset, in.Scratch.Offset, s.rows, floatArg(in.Node.Attrs.Eps))...)
+	sums := s.source.launch("sum_partials", ir.CeilDiv(s.width, warpThreads), warpThreads*warpThreads,
+		in.Scratch.Offset, in.Out[1].Offset, in.Out[2].Offset, blocks)
+	sums.Grid[1] = 2
+	return []Launch{rows, sums}
+}

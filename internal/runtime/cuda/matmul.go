@@ -1,0 +1,117 @@
+package cuda
+
+import (
+	"errors"
+	"log/slog"
+	"math"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/cublas"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+	"github.com/lockstep-ml/lockstep/internal/runtime/cuda/kernels"
+)
+
+var cublasTypes = map[ir.DType]cublas.DataType{
+	ir.BF16: cublas.BFloat16, ir.F16: cublas.Float16, ir.F32: cublas.Float32, ir.F64: cublas.Float64,
+}
+
+// A product is a matmul that waits to be bound.
+type product struct {
+	block       int
+	in, located *lower.Instr
+	slot        *action
+}
+
+// A productPlan serves all the products that pose one problem.
+type productPlan struct {
+	*cublas.Plan // nil if cuBLASLt refuses the problem
+	example      *lower.Instr
+	stepFlops    float64
+}
+
+func (b *binder) bindProducts() error {
+	handle, err := cublas.NewHandle()
+	if err != nil {
+		return err
+	}
+	b.owned.add(handle.Close)
+	times := timesInStep(b.program)
+	byProblem := map[cublas.Problem]*productPlan{}
+	var plans []*productPlan
+	for _, p := range b.products {
+		problem := problemOf(p.located)
+		plan := byProblem[problem]
+		if plan == nil {
+			plan = &productPlan{example: p.in}
+			if plan.Plan, err = b.planProduct(handle, problem); err != nil {
+				return blame(p.in, err)
+			}
+			byProblem[problem], plans = plan, append(plans, plan)
+		}
+		plan.stepFlops += p.in.Node.Flops() * float64(times[p.block])
+		if plan.Plan != nil {
+			*p.slot = plan.action(p.located)
+		} else if *p.slot, err = b.ownKernel(p.located); err != nil {
+			return blame(p.in, err)
+		}
+	}
+	return b.tune(plans)
+}
+
+// planProduct returns no plan, and no error, for a problem that is beyond cuBLASLt.
+func (b *binder) planProduct(handle *cublas.Handle, p cublas.Problem) (*cublas.Plan, error) {
+	if max(p.M, p.N, p.K, p.Batch) > math.MaxInt32 {
+		return nil, nil
+	}
+	plan, err := handle.NewPlan(p)
+	if errors.Is(err, cublas.ErrUnsupported) {
+		slog.Debug("a matmul uses the slower built-in kernel", "reason", err)
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	b.owned.add(plan.Close)
+	return plan, nil
+}
+
+func (p *productPlan) action(in *lower.Instr) action {
+	bias, addend := kernels.MatMulExtras(in)
+	return func(s driver.Stream) error {
+		return p.Run(s, uintptr(in.In[0].Offset), uintptr(in.In[1].Offset), uintptr(addend), uintptr(bias),
+			uintptr(in.Out[0].Offset), uintptr(in.Scratch.Offset))
+	}
+}
+
+func problemOf(in *lower.Instr) cublas.Problem {
+	x, out := in.In[0], in.Out[0]
+	last := len(out.Shape) - 1
+	m, n := out.Shape[last-1], out.Shape[last]
+	addresses := int64(lower.Alignment)
+	for _, o := range slices.Concat(in.In, in.Out) {
+		addresses |= o.Offset
+	}
+	dense := cublas.Matrix{RowStride: n, ColStride: 1, BatchStride: m * n}
+	return cublas.Problem{
+		M: m, N: n, K: x.Shape[last], Batch: out.Elements() / (m * n),
+		A: matrixOf(x), B: matrixOf(in.In[1]), C: dense, D: dense,
+		Input: cublasTypes[x.DType], Output: cublasTypes[out.DType],
+		Bias: in.Node.Attrs.Bias, Addend: in.Node.Attrs.Addend,
+		Alignment: addresses & -addresses, WorkspaceLimit: in.Scratch.Bytes,
+	}
+}
+
+func matrixOf(o lower.Operand) cublas.Matrix {
+	m, _ := ir.AsMatrix(o.Shape, o.Strides)
+	return cublas.Matrix{RowStride: m.Row, ColStride: m.Column, BatchStride: m.Batch}
+}
+
+// timesInStep counts the runs of each block.
+func timesInStep(p *lower.Program) []int64 {
+	times := make([]int64, len(p.Blocks))
+	for _, call := range p.Schedule {
+		times[call.Block] += call.Times
+	}
+	return times
+}

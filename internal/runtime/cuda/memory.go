@@ -1,0 +1,128 @@
+package cuda
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+)
+
+// stagingBytes of pinned memory hold many steps' worth of batches.
+const stagingBytes = 4 << 20
+
+// memory maps the arena's offsets to the device.
+type memory struct {
+	arena    uintptr
+	borrowed []borrowed
+
+	staging driver.HostMemory
+	staged  int // bytes that copies may still be reading
+}
+
+// borrowed is a span whose place the caller's memory takes.
+type borrowed struct {
+	lower.Span
+	address uintptr
+}
+
+func (r *Rank) allocate() (err error) {
+	m := &r.memory
+	m.arena, err = driver.Alloc(max(r.program.ArenaBytes, 1))
+	if errors.Is(err, driver.ErrOutOfMemory) {
+		free, total, infoErr := driver.MemoryInfo()
+		return errors.Join(infoErr, fmt.Errorf("%w: the program needs %s, and the GPU has %s free of %s",
+			driver.ErrOutOfMemory, humanize.IBytes(uint64(r.program.ArenaBytes)),
+			humanize.IBytes(uint64(free)), humanize.IBytes(uint64(total))))
+	} else if err != nil {
+		return err
+	}
+	r.owned.add(func() error { return driver.Free(m.arena) })
+	for _, t := range r.program.Tensors {
+		if address, ok := r.options.Memory[t.Name]; ok {
+			m.borrowed = append(m.borrowed, borrowed{t.Span, address})
+		}
+	}
+	if m.staging, err = driver.AllocHost(stagingBytes); err != nil {
+		return err
+	}
+	r.owned.add(m.staging.Free)
+	return nil
+}
+
+func (m *memory) address(offset int64) uintptr {
+	for _, b := range m.borrowed {
+		if b.Offset <= offset && offset < b.End() {
+			return b.address + uintptr(offset-b.Offset)
+		}
+	}
+	return m.arena + uintptr(offset)
+}
+
+// locate returns a copy of the instruction with device addresses for offsets.
+func (m *memory) locate(in *lower.Instr) *lower.Instr {
+	located := *in
+	located.In, located.Out = slices.Clone(in.In), slices.Clone(in.Out)
+	for _, operands := range [][]lower.Operand{located.In, located.Out} {
+		for i := range operands {
+			operands[i].Offset = int64(m.address(operands[i].Offset))
+		}
+	}
+	located.Scratch.Offset += int64(m.arena)
+	return &located
+}
+
+func (r *Rank) checkRange(offset int64, data []byte) error {
+	end := offset + int64(len(data))
+	if offset < 0 || offset > r.program.ArenaBytes || end > r.program.ArenaBytes {
+		return fmt.Errorf("%d bytes at offset %d lie outside the arena of %d", len(data), offset, r.program.ArenaBytes)
+	}
+	for _, b := range r.memory.borrowed {
+		if offset < b.End() && end > b.Offset && (offset < b.Offset || end > b.End()) {
+			return fmt.Errorf("%d bytes at offset %d lie partly in the caller's memory", len(data), offset)
+		}
+	}
+	return nil
+}
+
+// Write copies data into the arena. Small data does not wait for earlier work.
+func (r *Rank) Write(offset int64, data []byte) error {
+	if err := r.checkRange(offset, data); err != nil || len(data) == 0 {
+		return err
+	}
+	m := &r.memory
+	return r.run(func() error {
+		// A copy from Go memory waits for the stream, and would never notice that a peer has died.
+		if len(data) > stagingBytes-m.staged {
+			if err := r.drain(context.Background()); err != nil {
+				return err
+			}
+		}
+		if len(data) > stagingBytes {
+			return r.compute().CopyToDevice(m.address(offset), data)
+		}
+		pinned := m.staging.Bytes[m.staged:][:len(data)]
+		m.staged += copy(pinned, data)
+		return r.watched(context.Background(), func() error { return r.compute().CopyToDevice(m.address(offset), pinned) })
+	})
+}
+
+// Read waits for earlier work, and fills data from the arena.
+func (r *Rank) Read(offset int64, data []byte) error {
+	if err := r.checkRange(offset, data); err != nil || len(data) == 0 {
+		return err
+	}
+	return r.run(func() error {
+		if err := r.drain(context.Background()); err != nil {
+			return err
+		}
+		if err := r.compute().CopyToHost(data, r.memory.address(offset)); err != nil {
+			return err
+		}
+		return r.compute().Synchronize() // in case the caller has pinned data, which makes the copy asynchronous
+	})
+}

@@ -1,0 +1,137 @@
+package cuda
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+)
+
+// Open readies a rank of the plan: it allocates the arena, compiles the kernels, joins the other ranks
+// and captures the step.
+func Open(ctx context.Context, plan *lower.Plan, o Options) (*Rank, error) {
+	if ranks := plan.Job.Mesh.Ranks(); o.Rank < 0 || o.Rank >= ranks {
+		return nil, fmt.Errorf("there is no rank %d in a job of %d", o.Rank, ranks)
+	}
+	program := plan.ProgramOf(o.Rank)
+	if err := errors.Join(o.validate(program), Supports(program), context.Cause(ctx)); err != nil {
+		return nil, err
+	}
+	if err := configureNCCL(program, o); err != nil {
+		return nil, err
+	}
+	device, err := openGPU(o)
+	if err != nil {
+		return nil, err
+	}
+	r := &Rank{gpu: device, options: o, program: program, graphs: make([]driver.GraphExec, len(program.Blocks))}
+	if err := r.run(func() error { return r.open(ctx) }); err != nil {
+		return nil, errors.Join(err, r.Close())
+	}
+	return r, nil
+}
+
+func (r *Rank) open(ctx context.Context) error {
+	for _, step := range []func() error{
+		r.allocate,
+		r.createStreams,
+		r.createEvents,
+		r.createProgress,
+		func() error { return r.bind(ctx) },
+		func() error { return r.setup.Memset(r.memory.arena, 0, r.program.ArenaBytes) },
+		func() error { return r.setup.Synchronize() },
+		func() error { return r.watched(ctx, r.captureStep) },
+	} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *Rank) createStreams() (err error) {
+	if r.setup, err = driver.NewStream(); err != nil {
+		return err
+	}
+	r.owned.add(r.setup.Destroy)
+	for i, name := range r.program.Streams {
+		if given, ok := r.options.Streams[name]; ok {
+			r.streams = append(r.streams, driver.Stream(given))
+			continue
+		}
+		create := driver.NewStream
+		if i != lower.ComputeStream && r.communicatesOn(i) {
+			create = driver.NewHighPriorityStream // or a collective would queue behind a long kernel's blocks
+		}
+		stream, err := create()
+		if err != nil {
+			return err
+		}
+		r.owned.add(stream.Destroy)
+		r.streams = append(r.streams, stream)
+	}
+	return nil
+}
+
+func (r *Rank) communicatesOn(stream int) bool {
+	return slices.ContainsFunc(r.program.Blocks, func(b lower.Block) bool {
+		return slices.ContainsFunc(b.Instrs, func(in lower.Instr) bool {
+			return in.Kind == lower.Communicate && in.Stream == stream
+		})
+	})
+}
+
+func (r *Rank) createEvents() (err error) {
+	r.events, err = r.owned.newEvents(r.program.Events, driver.NewEvent)
+	return err
+}
+
+func (r *resources) newEvents(count int, create func() (driver.Event, error)) ([]driver.Event, error) {
+	events := make([]driver.Event, count)
+	for i := range events {
+		var err error
+		if events[i], err = create(); err != nil {
+			return nil, err
+		}
+		r.add(events[i].Destroy)
+	}
+	return events, nil
+}
+
+// captureStep goes in the order of the schedule, because NCCL connects peers on their first transfer
+// and that order is known not to deadlock.
+func (r *Rank) captureStep() error {
+	for name := range r.options.Streams {
+		if name != r.program.Streams[lower.ComputeStream] {
+			return nil
+		}
+	}
+	for _, call := range r.program.Schedule {
+		if r.graphs[call.Block] == 0 {
+			if err := r.capture(call.Block); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (r *Rank) capture(block int) error {
+	streams := slices.Clone(r.streams)
+	streams[lower.ComputeStream] = r.setup
+	if err := r.setup.BeginCapture(); err != nil {
+		return err
+	}
+	enqueueErr := r.enqueue(block, streams, r.actions[block])
+	graph, err := r.setup.EndCapture()
+	if err != nil {
+		return errors.Join(enqueueErr, err)
+	}
+	if enqueueErr == nil {
+		r.graphs[block], err = graph.Instantiate()
+	}
+	return errors.Join(enqueueErr, err, graph.Destroy())
+}

@@ -1,0 +1,101 @@
+package cuda
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+)
+
+// A Timing is what one launch or collective took.
+type Timing struct {
+	Instr    *lower.Instr
+	Times    int64         // how often it runs in a step
+	Duration time.Duration // of one run, on average
+}
+
+// Profile runs one step, outside its graphs, and times each launch and collective. The events round
+// each add a few microseconds. Timings are in the order of the blocks and their instructions.
+func (r *Rank) Profile(ctx context.Context) ([]Timing, error) {
+	p := profiler{Rank: r, totals: map[*lower.Instr]time.Duration{}}
+	if err := r.run(func() error { return p.step(ctx) }); err != nil {
+		return nil, err
+	}
+	var timings []Timing
+	for block, times := range timesInStep(r.program) {
+		instrs := r.program.Blocks[block].Instrs
+		for i := range instrs {
+			if total, ran := p.totals[&instrs[i]]; ran {
+				timings = append(timings, Timing{&instrs[i], times, total / time.Duration(times)})
+			}
+		}
+	}
+	return timings, nil
+}
+
+type profiler struct {
+	*Rank
+	clocks []driver.Event // a start and an end for each instruction of a block
+	totals map[*lower.Instr]time.Duration
+}
+
+func (p *profiler) step(ctx context.Context) (err error) {
+	var temporary resources
+	defer func() { err = errors.Join(err, temporary.release()) }()
+	longest := 0
+	for _, call := range p.program.Schedule {
+		longest = max(longest, len(p.actions[call.Block]))
+	}
+	if p.clocks, err = temporary.newEvents(2*longest, driver.NewTimingEvent); err != nil {
+		return err
+	}
+	for _, call := range p.program.Schedule {
+		for range call.Times {
+			if err := p.block(ctx, call.Block); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (p *profiler) block(ctx context.Context, block int) error {
+	instrs, actions := p.program.Blocks[block].Instrs, slices.Clone(p.actions[block])
+	var working []int
+	for i, in := range instrs {
+		if in.Kind == lower.Launch || in.Kind == lower.Communicate {
+			working, actions[i] = append(working, i), timed(actions[i], p.clocks[2*i], p.clocks[2*i+1])
+		}
+	}
+	p.progress.expect(lower.Call{Block: block, Times: 1})
+	if err := p.watched(ctx, func() error { return p.enqueue(block, p.streams, actions) }); err != nil {
+		return err
+	}
+	if err := p.drain(ctx); err != nil {
+		return err
+	}
+	for _, i := range working {
+		elapsed, err := driver.Elapsed(p.clocks[2*i], p.clocks[2*i+1])
+		if err != nil {
+			return err
+		}
+		p.totals[&instrs[i]] += elapsed
+	}
+	return nil
+}
+
+// timed puts an action between two events.
+func timed(act action, start, end driver.Event) action {
+	return func(s driver.Stream) error {
+		if err := start.Record(s); err != nil {
+			return err
+		}
+		if err := act(s); err != nil {
+			return err
+		}
+		return end.Record(s)
+	}
+}

@@ -1,0 +1,100 @@
+package cuda
+
+import (
+	"sync/atomic"
+
+	"github.com/lockstep-ml/lockstep/internal/element"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+	"github.com/lockstep-ml/lockstep/internal/runtime/cuda/kernels"
+)
+
+const countBytes = 8
+
+// progress follows the collectives on the device. Each has a count, found by its block and Sequence,
+// that it raises and publishes whenever it ends.
+type progress struct {
+	collectives [][]*lower.Instr // by block, in launch order
+	firstCount  []int            // by block
+
+	counts           []int64 // the published copies
+	onDevice, onHost uintptr // the counts and their copies, as kernels see them
+
+	started  []lower.Call // the calls not yet seen to finish
+	finished []int64      // by block: its runs before those
+}
+
+func newProgress(p *lower.Program) (_ progress, counts int) {
+	blocks := len(p.Blocks)
+	g := progress{collectives: make([][]*lower.Instr, blocks), firstCount: make([]int, blocks), finished: make([]int64, blocks)}
+	for b, block := range p.Blocks {
+		for i, in := range block.Instrs {
+			if in.Kind == lower.Communicate {
+				g.collectives[b] = append(g.collectives[b], &block.Instrs[i])
+			}
+		}
+		g.firstCount[b], counts = counts, counts+len(g.collectives[b])
+	}
+	return g, counts
+}
+
+func (r *Rank) createProgress() (err error) {
+	p, counts := newProgress(r.program)
+	bytes := int64(counts+1) * countBytes // with the spare word
+	if p.onDevice, err = driver.Alloc(bytes); err != nil {
+		return err
+	}
+	r.owned.add(func() error { return driver.Free(p.onDevice) })
+	host, err := driver.AllocHost(bytes)
+	if err != nil {
+		return err
+	}
+	r.owned.add(host.Free)
+	clear(host.Bytes)
+	p.counts, p.onHost = element.View[int64](host.Bytes)[:counts], host.Address
+	r.progress = p
+	return r.setup.Memset(p.onDevice, 0, bytes)
+}
+
+func (p *progress) slot(block int, in *lower.Instr) int { return p.firstCount[block] + in.Sequence - 1 }
+
+func (p *progress) publisher(block int, in *lower.Instr) kernels.Launch {
+	offset := uintptr(p.slot(block, in) * countBytes)
+	return kernels.Publish(p.onDevice+offset, p.onHost+offset)
+}
+
+// spare is a word of device memory that holds zero.
+func (p *progress) spare() uintptr { return p.onDevice + uintptr(len(p.counts)*countBytes) }
+
+// expect notes calls that are about to start.
+func (p *progress) expect(calls ...lower.Call) {
+	p.pending() // keeps the list short for a caller that never waits
+	p.started = append(p.started, calls...)
+}
+
+// pending is the first collective, in launch order, that has been started and has not ended; or nil.
+func (p *progress) pending() *lower.Instr {
+	for ; len(p.started) > 0; p.started = p.started[1:] {
+		call := p.started[0]
+		var first *lower.Instr
+		fewest := p.finished[call.Block] + call.Times
+		for _, in := range p.collectives[call.Block] {
+			if count := atomic.LoadInt64(&p.counts[p.slot(call.Block, in)]); count < fewest {
+				first, fewest = in, count
+			}
+		}
+		if first != nil {
+			return first
+		}
+		p.finished[call.Block] += call.Times
+	}
+	return nil
+}
+
+// ended is how many collectives have ended so far.
+func (p *progress) ended() (total int64) {
+	for i := range p.counts {
+		total += atomic.LoadInt64(&p.counts[i])
+	}
+	return total
+}

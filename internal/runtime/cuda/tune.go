@@ -1,0 +1,103 @@
+package cuda
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/lockstep-ml/lockstep/internal/nvidia/cublas"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+	"github.com/lockstep-ml/lockstep/internal/runtime/cuda/kernels"
+)
+
+const (
+	tuneBudget = time.Second
+	// Products of fewer flops than tuneLeastFlops are over too soon to tell their algorithms apart.
+	tuneLeastFlops = 1e9
+	// A timed batch repeats a product up to about tuneBatchFlops, to hide the cost of launching it.
+	tuneBatchFlops = 5e10
+	tuneMostRuns   = 8
+	// The first round also loads each algorithm's code, so there are at least two.
+	tuneLeastRounds, tuneMostRounds = 2, 5
+	// tuneMargin is how much faster than cuBLASLt's own choice another must be, lest noise decide.
+	tuneMargin = 1.02
+)
+
+// tune times the algorithms of the products that weigh most in a step, until the budget is spent. It
+// works in the arena, which holds nothing yet.
+func (b *binder) tune(plans []*productPlan) (err error) {
+	plans = slices.DeleteFunc(plans, func(p *productPlan) bool {
+		return p.Plan == nil || p.Candidates() == 1 || p.example.Node.Flops() < tuneLeastFlops
+	})
+	if len(plans) == 0 || b.options.ShareGPU { // others' work would drown the timings
+		return nil
+	}
+	slices.SortStableFunc(plans, func(p, q *productPlan) int { return cmp.Compare(q.stepFlops, p.stepFlops) })
+	var temporary resources
+	defer func() { err = errors.Join(err, temporary.release()) }()
+	clock, err := temporary.newEvents(2, driver.NewTimingEvent)
+	if err != nil {
+		return err
+	}
+	left := tuneBudget
+	for i := 0; i < len(plans) && left > 0; i++ {
+		run, err := b.rehearse(plans[i])
+		if err != nil {
+			return err
+		}
+		start := time.Now()
+		if err := b.chooseAlgorithm(plans[i], run, clock, left/time.Duration(len(plans)-i)); err != nil {
+			return blame(plans[i].example, err)
+		}
+		left -= time.Since(start)
+	}
+	return nil
+}
+
+// rehearse fills a product's operands with noise, and returns a batch of runs on them.
+func (b *binder) rehearse(p *productPlan) (action, error) {
+	arenaOnly := memory{arena: b.memory.arena}
+	in := arenaOnly.locate(p.example)
+	fill, err := b.compiler.bind(kernels.Noise(in.In[0], b.target), kernels.Noise(in.In[1], b.target))
+	if err != nil {
+		return nil, err
+	}
+	run, runs := p.action(in), min(1+int(tuneBatchFlops/in.Node.Flops()), tuneMostRuns)
+	return func(s driver.Stream) (err error) {
+		for i := 0; i < runs && err == nil; i++ {
+			err = run(s)
+		}
+		return err
+	}, fill(b.setup)
+}
+
+// chooseAlgorithm takes the candidates in turn, so that a drifting clock favours none.
+func (b *binder) chooseAlgorithm(p *productPlan, run action, clock []driver.Event, share time.Duration) error {
+	least := slices.Repeat([]float64{math.Inf(1)}, p.Candidates())
+	deadline := time.Now().Add(share)
+	for round := 0; round < tuneLeastRounds || round < tuneMostRounds && time.Now().Before(deadline); round++ {
+		for candidate := range least {
+			if err := errors.Join(context.Cause(b.ctx), p.Select(candidate)); err != nil {
+				return err
+			}
+			elapsed, err := b.measure(run, clock[0], clock[1])
+			if err == nil {
+				least[candidate] = min(least[candidate], elapsed.Seconds())
+			} else if !errors.Is(err, cublas.ErrUnsupported) {
+				return err
+			}
+		}
+	}
+	least[0] /= tuneMargin
+	return p.Select(slices.Index(least, slices.Min(least)))
+}
+
+func (b *binder) measure(run action, start, end driver.Event) (time.Duration, error) {
+	if err := errors.Join(timed(run, start, end)(b.setup), b.setup.Synchronize()); err != nil {
+		return 0, err
+	}
+	return driver.Elapsed(start, end)
+}

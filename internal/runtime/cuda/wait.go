@@ -1,0 +1,123 @@
+package cuda
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+const (
+	// A sleep can overshoot by a millisecond, which only a step longer than spinPeriod can afford.
+	spinPeriod    = time.Second
+	checkInterval = time.Millisecond
+)
+
+// Wait returns when the compute stream is idle, when something fails, or when no collective has ended
+// for the length of the timeout.
+func (r *Rank) Wait(ctx context.Context) error {
+	return r.run(func() error { return r.drain(ctx) })
+}
+
+// drain polls, because a synchronisation would never return if a peer had died.
+func (r *Rank) drain(ctx context.Context) error {
+	start := time.Now()
+	dog, checked := watchdog{Rank: r, since: start}, start
+	for {
+		idle, err := r.compute().Query()
+		if err != nil {
+			return r.stalled(err)
+		}
+		if idle {
+			r.memory.staged = 0
+			return r.stalled(r.network.err()) // NCCL's kernels may also end because they failed
+		}
+		if time.Since(checked) > checkInterval {
+			if err := dog.check(ctx); err != nil {
+				return err
+			}
+			checked = time.Now()
+		}
+		if time.Since(start) > spinPeriod {
+			time.Sleep(checkInterval)
+		}
+	}
+}
+
+// watched runs f, which enqueues work. That blocks when NCCL connects a peer or the queue is full, so
+// on trouble another goroutine aborts the communicators to let it go.
+func (r *Rank) watched(ctx context.Context, f func() error) error {
+	if len(r.network.comms) == 0 {
+		return f()
+	}
+	done, verdict := make(chan struct{}), make(chan error)
+	go func() {
+		defer close(verdict)
+		ticker := time.NewTicker(10 * checkInterval)
+		defer ticker.Stop()
+		for dog := (watchdog{Rank: r, since: time.Now()}); ; {
+			select {
+			case <-done:
+				return
+			case <-ticker.C:
+			}
+			if err := dog.check(ctx); err != nil {
+				r.network.abort(r.gpu)
+				verdict <- err
+				return
+			}
+		}
+	}()
+	err := f()
+	close(done)
+	return cmp.Or(<-verdict, err)
+}
+
+// A watchdog tells a slow job from a stuck one.
+type watchdog struct {
+	*Rank
+	ended int64
+	since time.Time // when a collective last ended, or none was pending
+}
+
+func (w *watchdog) check(ctx context.Context) error {
+	if err := cmp.Or(context.Cause(ctx), w.network.err()); err != nil {
+		return w.stalled(err)
+	}
+	if ended := w.progress.ended(); ended != w.ended || w.progress.pending() == nil {
+		w.ended, w.since = ended, time.Now()
+	} else if timeout := w.options.Timeout; timeout > 0 && time.Since(w.since) > timeout {
+		return w.stalled(fmt.Errorf("no progress for %v: %w", timeout, context.DeadlineExceeded))
+	}
+	return nil
+}
+
+// stalled adds the pending collective to an error.
+func (r *Rank) stalled(err error) error {
+	if err == nil {
+		return nil
+	}
+	in := r.progress.pending()
+	if in == nil {
+		return err
+	}
+	rank := r.options.Rank
+	peers := r.program.Groups[in.Group].Members(rank)
+	if in.Node.Transfers() {
+		peers = transferPeers(in.Node, rank)
+	}
+	return fmt.Errorf("waiting for %s (collective %d of its block, with ranks %s): %w",
+		describe(in), in.Sequence, ir.FormatRanks(peers), err)
+}
+
+func transferPeers(n *ir.Node, rank int) []int {
+	var peers []int
+	for _, peer := range slices.Concat(n.Attrs.To, n.Attrs.From) {
+		peers = append(peers, peer.Of(rank))
+	}
+	slices.Sort(peers)
+	return slices.Compact(peers)
+}
