@@ -122,7 +122,7 @@ func (r *rank) Close() error {
 	}
 	r.fabric.leave(r.id, r.finished())
 	<-r.idle
-	*r = rank{id: r.id, closed: true}
+	r.arena, r.blocks, r.streams, r.closed = nil, nil, nil, true
 	return nil
 }
 
