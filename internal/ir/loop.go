@@ -1,5 +1,7 @@
 package ir
 
+import "slices"
+
 // Accumulate(sum, x) stands in a repeated section. It is sum plus the x of every trip so far,
 // kept in the memory of sum.
 var Accumulate = declare("accumulate")
@@ -38,7 +40,7 @@ func (b *Builder) Loop(count int64, body func(index *Value) []*Value) []*Value {
 		b.loop.trips++
 		b.loop.index, b.loop.draws, b.Trip = index, draws, b.loop.trips
 		clear(b.reshards)
-		terms := body(index)
+		terms := slices.Clone(body(index))
 		b.Pos = pos
 		if add != nil && len(terms) != len(sums) {
 			b.Fail("accumulate: the body returned %d values, then %d", len(sums), len(terms))
