@@ -1,0 +1,144 @@
+package optest
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+const eps = 1e-2
+
+func nnCases() []Case {
+	return []Case{
+		normCase("rms", false, data(3, 5, 6), data(6)),
+		normCase("centered", true, data(5, 7), data(7), data(7)),
+		normCase("of a vector", true, data(8), data(8)),
+		normGradCase(),
+		rotaryCase(false), rotaryCase(true),
+		attentionCase(false, 3, 4, 2, 3, 2), attentionCase(true, 2, 5, 3, 1, 8), attentionCase(true, 1, 37, 1, 2, 2),
+		crossEntropyCase(ir.I32, 5, 7), crossEntropyCase(ir.I64, 4, 2),
+	}
+}
+
+// moments are the mean that a norm takes from the row of an element, and the divisor that follows.
+func moments(x tensor, i []int64, centered bool) (mean, deviation float64) {
+	last := len(i) - 1
+	width := x.shape[last]
+	row := x.values[x.offset(i...)-i[last]:]
+	if centered {
+		mean = sum(width, func(j int64) float64 { return row[j] }) / float64(width)
+	}
+	return mean, math.Sqrt(sum(width, func(j int64) float64 { return (row[j] - mean) * (row[j] - mean) })/float64(width) + eps)
+}
+
+func normCase(variant string, centered bool, operands ...operand) Case {
+	return Case{Name: "norm " + variant, DTypes: floats, operands: operands,
+		build: apply(ir.Norm, ir.Attrs{Eps: eps, Centered: centered}),
+		want: func(e env) []tensor {
+			return one(e.x[0].like(func(i []int64) float64 {
+				mean, deviation := moments(e.x[0], i, centered)
+				y := (e.x[0].at(i...) - mean) / deviation * e.x[1].at(i...)
+				if len(e.x) == 3 {
+					y += e.x[2].at(i...)
+				}
+				return y
+			}))
+		}}
+}
+
+// normGradCase covers the addend, which no gradient rule uses.
+func normGradCase() Case {
+	const rows, width = 3, 8
+	matrix := data(rows, width).noGrad()
+	return Case{Name: "norm_grad addend", DTypes: floats, operands: []operand{matrix, data(width).noGrad(), matrix, matrix},
+		build: apply(ir.NormGrad, ir.Attrs{Eps: eps, Addend: true}),
+		want: func(e env) []tensor {
+			x, gain, dy, wide := e.x[0], e.x[1], e.x[2], ir.Wide(e.setup.DType)
+			rms := func(row int64) float64 {
+				_, deviation := moments(x, []int64{row, 0}, false)
+				return deviation
+			}
+			return []tensor{
+				x.like(func(i []int64) float64 {
+					through := sum(width, func(j int64) float64 { return dy.at(i[0], j) * gain.at(j) * x.at(i[0], j) })
+					return e.x[3].at(i...) + dy.at(i...)*gain.at(i...)/rms(i[0]) - through*x.at(i...)/width/math.Pow(rms(i[0]), 3)
+				}),
+				tabulate(wide, gain.shape, func(i []int64) float64 {
+					return sum(rows, func(r int64) float64 { return dy.at(r, i[0]) * x.at(r, i[0]) / rms(r) })
+				}),
+				tabulate(wide, gain.shape, func(i []int64) float64 {
+					return sum(rows, func(r int64) float64 { return dy.at(r, i[0]) })
+				}),
+			}
+		}}
+}
+
+func rotaryCase(inverse bool) Case {
+	const pairs = 2
+	table := data(3, pairs).between(-1, 1).wide().noGrad()
+	return Case{Name: fmt.Sprint("rotary inverse=", inverse), DTypes: floats,
+		operands: []operand{data(2, 3, 4, 2*pairs), table, table}, build: apply(ir.Rotary, ir.Attrs{Inverse: inverse}),
+		want: func(e env) []tensor {
+			x := e.x[0]
+			return one(x.like(func(i []int64) float64 {
+				pair := i[3] % pairs
+				turn := complex(e.x[1].at(i[1], pair), (1-2*truth(inverse))*e.x[2].at(i[1], pair))
+				turned := turn * complex(x.at(i[0], i[1], i[2], pair), x.at(i[0], i[1], i[2], pair+pairs))
+				if i[3] < pairs {
+					return real(turned)
+				}
+				return imag(turned)
+			}))
+		}}
+}
+
+// attentionCase leaves out the log-sum-exp, which serves the gradient alone and is tested through it.
+func attentionCase(causal bool, batch, seq, heads, group, size int64) Case {
+	const scale = 0.375
+	q, kv := data(batch, seq, heads, group, size), data(batch, seq, heads, size)
+	return Case{Name: fmt.Sprint("attention ", q.shape, " causal=", causal), DTypes: floats, operands: []operand{q, kv, kv},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			return one(b.Apply(ir.Attention, ir.Attrs{Scale: scale, Causal: causal}, x...))
+		},
+		want: func(e env) []tensor {
+			q, k, v, weights := e.x[0], e.x[1], e.x[2], make([]float64, seq)
+			y := zeros(q.dtype, q.shape...)
+			for row, i := range positions(q.shape[:4]) {
+				query, key, visible := int64(row)*size, func(j int64) int64 { return k.offset(i[0], j, i[2], 0) }, seq
+				if causal {
+					visible = i[1] + 1
+				}
+				total := sum(visible, func(j int64) float64 {
+					weights[j] = math.Exp(scale * sum(size, func(d int64) float64 { return q.values[query+d] * k.values[key(j)+d] }))
+					return weights[j]
+				})
+				for d := range size {
+					y.values[query+d] = sum(visible, func(j int64) float64 { return weights[j] * v.values[key(j)+d] }) / total
+				}
+			}
+			return one(y)
+		}}
+}
+
+// crossEntropyCase joins the shards' statistics, since they alone depend on the layout. Some targets
+// name no class.
+func crossEntropyCase(index ir.DType, tokens, classes int64) Case {
+	return Case{Name: "logit_stats by " + index.String(), DTypes: floats,
+		operands: []operand{data(tokens, classes), indices(index, -1, int(classes), tokens)},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			stats := b.ApplyAll(ir.LogitStats, ir.Attrs{}, nil, x...)
+			return []*ir.Value{b.Apply(ir.Log, ir.Attrs{}, b.Reduce(b.Apply(ir.Exp, ir.Attrs{}, stats[0]), ir.Sum, one(0))), stats[1]}
+		},
+		want: func(e env) []tensor {
+			logits, targets, wide := e.x[0], e.x[1], ir.Wide(e.setup.DType)
+			return []tensor{
+				tabulate(wide, targets.shape, func(i []int64) float64 {
+					return math.Log(sum(classes, func(c int64) float64 { return math.Exp(logits.at(i[0], c)) }))
+				}),
+				tabulate(wide, targets.shape, func(i []int64) float64 {
+					return sum(classes, func(c int64) float64 { return truth(c == int64(targets.at(i...))) * logits.at(i[0], c) })
+				}),
+			}
+		}}
+}
