@@ -108,7 +108,7 @@ func (c *call) describe(mesh ir.Mesh, rank, from int) string {
 		text += " of " + listed(len(c.in), from, func(i int) string { return c.in[i].String() })
 	}
 	if c.rooted() {
-		text += fmt.Sprint(" with root ", member(a.Group, rank, c.root()))
+		text += fmt.Sprint(" with root ", member(a.Group, rank, c.root))
 	}
 	if c.group.Listed() {
 		return located(text+" on "+rankNames(c.group.Ranks), c.node)

@@ -54,8 +54,17 @@ type call struct {
 	node    *ir.Node
 	group   ir.Group // unused by transfers
 	in, out []buffer
+	root    int // the root's position among the members
 	// groupIndex numbers the distinct groups of a script; see indexGroups.
 	groupIndex int
+}
+
+func newCall(n *ir.Node, group ir.Group, in, out []buffer) call {
+	c := call{node: n, group: group, in: in, out: out}
+	if c.rooted() {
+		c.root = n.Attrs.Group.RootIndex(n.Attrs.Root)
+	}
+	return c
 }
 
 func nodeCalls(nodes []*ir.Node) []call {
@@ -63,7 +72,7 @@ func nodeCalls(nodes []*ir.Node) []call {
 	var calls []call
 	for _, n := range nodes {
 		if n.Op.Class == ir.Collective {
-			calls = append(calls, call{node: n, group: n.Attrs.Group, in: mapped(n.In, of), out: mapped(n.Out, of)})
+			calls = append(calls, newCall(n, n.Attrs.Group, mapped(n.In, of), mapped(n.Out, of)))
 		}
 	}
 	return calls
@@ -75,7 +84,7 @@ func instrCalls(p *lower.Program, instrs []lower.Instr) []call {
 	var calls []call
 	for i := range instrs {
 		if x := &instrs[i]; x.Kind == lower.Communicate {
-			calls = append(calls, call{node: x.Node, group: p.Groups[x.Group], in: mapped(x.In, of), out: mapped(x.Out, of)})
+			calls = append(calls, newCall(x.Node, p.Groups[x.Group], mapped(x.In, of), mapped(x.Out, of)))
 		}
 	}
 	return calls
@@ -95,13 +104,10 @@ func (c *call) reduces() bool {
 
 func (c *call) rooted() bool { return c.node.Op == ir.Broadcast || c.node.Op == ir.Reduce }
 
-// root is the root's position among the members.
-func (c *call) root() int { return c.node.Attrs.Group.RootIndex(c.node.Attrs.Root) }
-
 // agrees reports whether two collectives on one communicator are the same call.
 func (c *call) agrees(d *call) bool {
 	return c == d || c.node.Op == d.node.Op && slices.Equal(c.in, d.in) && slices.Equal(c.out, d.out) &&
-		(!c.reduces() || c.node.Attrs.Reducer == d.node.Attrs.Reducer) && (!c.rooted() || c.root() == d.root())
+		(!c.reduces() || c.node.Attrs.Reducer == d.node.Attrs.Reducer) && c.root == d.root
 }
 
 // indexGroups sets each collective's groupIndex, and returns the first call on each group.

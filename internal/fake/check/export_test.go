@@ -1,0 +1,4 @@
+package check
+
+// JobWithin is Job with another limit on its steps.
+var JobWithin = jobWithin
