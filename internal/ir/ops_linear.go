@@ -20,7 +20,7 @@ func init() {
 	MatMul.Def = Def{Operands: [2]int{2, 4}, Attrs: attrs(attrDType, attrBias, attrAddend), Overwrites: overwritesAddend,
 		Meta: matMulMeta,
 		Grad: func(b *Builder, n *Node, dOut []*Value, wanted []bool) []*Value {
-			x, w, dy := n.In[0], n.In[1], dOut[0]
+			x, w, dy := n.In[0], n.In[1], b.Cast(dOut[0], n.In[0].Type.DType)
 			grads := make([]*Value, 2)
 			if wanted[0] {
 				grads[0] = b.Apply(MatMul, Attrs{}, dy, b.Flip(w))
@@ -111,12 +111,7 @@ func isFlip(n *Node) bool {
 func flipOrder(rank int) []int { return append(Iotas(rank-2), rank-1, rank-2) }
 
 // Flip swaps the last two dimensions.
-func (b *Builder) Flip(x *Value) *Value {
-	if isFlip(x.Node) {
-		return x.Node.In[0]
-	}
-	return b.Transpose(x, flipOrder(len(x.Local)))
-}
+func (b *Builder) Flip(x *Value) *Value { return b.Transpose(x, flipOrder(len(x.Local))) }
 
 // Scatter adds rows into a table of zeros that has the shape and row sharding of like.
 func (b *Builder) Scatter(indices, rows *Value, like Type) *Value {

@@ -192,9 +192,9 @@ func (b *Builder) Slice(x *Value, dim int, start, size int64) *Value {
 // Broadcast stretches x to the shape and sharding of t.
 func (b *Builder) Broadcast(x *Value, t Type) *Value {
 	t.DType, t.Partial = x.Type.DType, nil
-	if isZero(x) { // zeros need no mask
+	if len(x.Local) == 0 && isZero(x) { // zeros need no mask
 		t.Varying = t.Varying.Union(x.Type.Varying)
-		return b.emit(Expand, Attrs{}, []*Value{b.Scalar(t.DType, 0)}, []Type{t}).Out[0]
+		return b.emit(Expand, Attrs{}, []*Value{x}, []Type{t}).Out[0]
 	}
 	return b.Declare(Expand, Attrs{}, t, x)
 }
