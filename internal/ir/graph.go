@@ -54,6 +54,12 @@ type Context struct {
 	Transient bool // made again for the backward pass, never kept for it
 }
 
+// ComputeStream names the stream on which a step begins and ends.
+const ComputeStream = "compute"
+
+// AttentionCore ends the Layer of the nodes that make up attention itself, when it is not one op.
+const AttentionCore = "/attention"
+
 // A Node applies an op to values.
 type Node struct {
 	ID      int // position in Graph.Nodes; see Graph.Renumber

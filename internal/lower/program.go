@@ -36,6 +36,15 @@ type Program struct {
 	Tensors    []Tensor
 	Constants  []Constant
 	Key        Span // of the i64 that ir.Key reads
+	// Peak lists what the arena holds when it is fullest.
+	Peak []Resident
+}
+
+// A Resident is a buffer, known by the node that first writes or names it.
+type Resident struct {
+	Node  *ir.Node
+	Value *ir.Value // nil for a launch's scratch
+	Bytes int64
 }
 
 // A Call runs a block a number of times.

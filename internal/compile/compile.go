@@ -1,0 +1,121 @@
+// Package compile takes a traced job through the check, the passes and lowering, looping until it
+// fits its memory limit.
+package compile
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/lockstep-ml/lockstep/internal/cost"
+	"github.com/lockstep-ml/lockstep/internal/fake/check"
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/passes"
+)
+
+// Options steer a compile. The zero value compiles for DefaultTarget with no limit on memory.
+type Options struct {
+	Target cost.Target
+	// MemoryLimit bounds each rank's arena; 0 is no bound.
+	MemoryLimit int64
+	// Recompute applies to every layer, unless Auto asks for the least that fits.
+	Recompute      passes.Mode
+	Auto           bool
+	Disable, Force []string
+}
+
+// DefaultTarget is nodes of eight H100s with 400 Gb/s for each.
+func DefaultTarget() cost.Target {
+	gpu, _ := cost.Lookup("h100-80gb")
+	return cost.Target{GPU: gpu, GPUsPerNode: 8, Network: 400e9 / 8}
+}
+
+// A Result is a plan and how it came about.
+type Result struct {
+	*lower.Plan
+	builds []*build // by program
+}
+
+// Job is Fit for callers that need a plan within the limit.
+func Job(job *ir.Job, o Options) (*lower.Plan, error) {
+	r, err := Fit(job, o)
+	if err != nil {
+		return nil, err
+	}
+	return r.Plan, r.Overflow()
+}
+
+// Fit compiles a job, which it leaves unchanged. One that cannot meet the limit still gets a plan,
+// and then Overflow says why.
+func Fit(job *ir.Job, o Options) (*Result, error) {
+	if o.Target.GPU.Name == "" {
+		o.Target = DefaultTarget()
+	}
+	if o.MemoryLimit == 0 {
+		o.MemoryLimit = math.MaxInt64 / 2
+	}
+	config := passes.Config{Disable: o.Disable, Force: o.Force}
+	if err := config.Validate(); err != nil {
+		return nil, err
+	}
+	from, err := passAfter(job.After)
+	if err != nil {
+		return nil, err
+	}
+	if err := check.Job(job); err != nil {
+		return nil, err
+	}
+	scheduled := &ir.Job{Mesh: job.Mesh, Assignment: job.Assignment, After: passes.Names()[allPasses-1]}
+	r := &Result{Plan: &lower.Plan{Job: scheduled}}
+	ranks, transfers := job.Ranks(), lower.TransferGroup(job)
+	for i, g := range job.Programs {
+		config.Pricer = o.Target.Pricer(ranks[i][0])
+		b := &build{Options: o, traced: g, from: from, rank: ranks[i][0], transfers: transfers}
+		if err := b.fit(config); err != nil {
+			return nil, err
+		}
+		if err := b.best.graph.Verify(); err != nil {
+			return nil, fmt.Errorf("the passes left a broken graph, which is a bug in Lockstep: %w", err)
+		}
+		r.builds, r.Programs = append(r.builds, b), append(r.Programs, b.best.program)
+		scheduled.Programs = append(scheduled.Programs, b.best.graph)
+	}
+	return r, check.Plan(r.Plan)
+}
+
+// passAfter is the position of the pass that follows the named one, or of the first.
+func passAfter(name string) (int, error) {
+	if name == "" {
+		return 0, nil
+	}
+	i, err := passes.Index(name)
+	return i + 1, err
+}
+
+// After is the job as it stood after the named pass, on the way to this plan.
+func (r *Result) After(pass string) (*ir.Job, error) {
+	i, err := passes.Index(pass)
+	if err != nil {
+		return nil, err
+	}
+	job := &ir.Job{Mesh: r.Job.Mesh, Assignment: r.Job.Assignment, After: pass}
+	for _, b := range r.builds {
+		if i+1 < b.from {
+			return nil, fmt.Errorf("the graph was saved after pass %s", passes.Names()[b.from-1])
+		}
+		g := b.traced.Clone()
+		passes.Run(g, &b.best.config, b.from, i+1)
+		job.Programs = append(job.Programs, g)
+	}
+	return job, nil
+}
+
+// Recomputed says in words what a program recomputes.
+func (r *Result) Recomputed(program int) string {
+	b := r.builds[program]
+	choice := b.best.config.Recompute
+	if choice.Spared == 0 {
+		return choice.Mode.String()
+	}
+	return fmt.Sprintf("%v in %d layers, %v in %d", choice.Mode, b.layers-choice.Spared, choice.Mode-1, choice.Spared)
+}

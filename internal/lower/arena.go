@@ -1,0 +1,160 @@
+package lower
+
+import (
+	"cmp"
+	"container/heap"
+	"math"
+	"slices"
+)
+
+// place gives every buffer its offset and returns the arena's size.
+//
+// It packs lifetimes with the best-fit skyline rule (Sekiyama et al., "Profile-guided memory
+// optimization for deep neural networks", 2018): on the lowest ledge of what is placed so far, put
+// the longest-lived buffer that fits its span of time, or else raise the ledge to a neighbour.
+func (m *memory) place() int64 {
+	var top int64
+	var pending []*buffer
+	for _, b := range m.buffers {
+		if b.permanent {
+			b.offset, top = top, top+b.Bytes
+		} else {
+			pending = append(pending, b)
+		}
+	}
+	index := newLifetimes(pending)
+	sky := &skyline{{last: len(m.graph.Nodes), height: top}}
+	for left := len(pending); left > 0; {
+		l := sky.lowest()
+		b := index.takeLongest(l.first, l.last)
+		if b == nil {
+			l.height = min(l.before.level(), l.after.level())
+			heap.Push(sky, l)
+			continue
+		}
+		b.offset, left = l.height, left-1
+		top = max(top, b.offset+b.Bytes)
+		sky.raise(l, b)
+	}
+	return top
+}
+
+// A ledge is a span of time over which the arena is filled to one height.
+type ledge struct {
+	first, last   int
+	height        int64
+	before, after *ledge
+	absorbed      bool
+}
+
+func (l *ledge) level() int64 {
+	if l == nil {
+		return math.MaxInt64
+	}
+	return l.height
+}
+
+// skyline is a heap of ledges, lowest and then earliest first.
+type skyline []*ledge
+
+func (s skyline) Len() int      { return len(s) }
+func (s skyline) Swap(i, j int) { s[i], s[j] = s[j], s[i] }
+func (s skyline) Less(i, j int) bool {
+	return s[i].height < s[j].height || s[i].height == s[j].height && s[i].first < s[j].first
+}
+func (s *skyline) Push(l any) { *s = append(*s, l.(*ledge)) }
+func (s *skyline) Pop() any {
+	l := (*s)[len(*s)-1]
+	*s = (*s)[:len(*s)-1]
+	return l
+}
+
+// lowest removes the lowest ledge from the heap, joined with the level ones that follow it.
+func (s *skyline) lowest() *ledge {
+	l := heap.Pop(s).(*ledge)
+	for l.absorbed {
+		l = heap.Pop(s).(*ledge)
+	}
+	for l.after.level() == l.height {
+		l.after.absorbed, l.last = true, l.after.last
+		link(l, l.after.after)
+	}
+	return l
+}
+
+func link(before, after *ledge) {
+	if before != nil {
+		before.after = after
+	}
+	if after != nil {
+		after.before = before
+	}
+}
+
+// raise replaces l by the ledges that are left when b stands on it.
+func (s *skyline) raise(l *ledge, b *buffer) {
+	previous := l.before
+	for _, piece := range []ledge{
+		{first: l.first, last: b.first - 1, height: l.height},
+		{first: b.first, last: b.last, height: l.height + b.Bytes},
+		{first: b.last + 1, last: l.last, height: l.height},
+	} {
+		if piece.first <= piece.last {
+			link(previous, &piece)
+			previous = &piece
+			heap.Push(s, previous)
+		}
+	}
+	link(previous, l.after)
+}
+
+// lifetimes is a segment tree over the buffers not yet placed, in order of their first use.
+type lifetimes struct {
+	buffers []*buffer
+	leaves  int
+	longest []int // of each subtree; 0 when it is empty
+	soonest []int // the earliest last use in each subtree
+}
+
+func newLifetimes(buffers []*buffer) *lifetimes {
+	slices.SortStableFunc(buffers, func(a, b *buffer) int { return cmp.Or(a.first-b.first, cmp.Compare(b.Bytes, a.Bytes)) })
+	t := &lifetimes{buffers: buffers, leaves: 1}
+	for t.leaves < len(buffers) {
+		t.leaves *= 2
+	}
+	t.longest, t.soonest = make([]int, 2*t.leaves), slices.Repeat([]int{math.MaxInt}, 2*t.leaves)
+	for i, b := range buffers {
+		t.set(i, b.last-b.first+1, b.last)
+	}
+	return t
+}
+
+func (t *lifetimes) set(i, length, last int) {
+	i += t.leaves
+	t.longest[i], t.soonest[i] = length, last
+	for i /= 2; i > 0; i /= 2 {
+		t.longest[i], t.soonest[i] = max(t.longest[2*i], t.longest[2*i+1]), min(t.soonest[2*i], t.soonest[2*i+1])
+	}
+}
+
+// takeLongest removes and returns the longest-lived buffer within first to last, or nil.
+func (t *lifetimes) takeLongest(first, last int) *buffer {
+	from, _ := slices.BinarySearchFunc(t.buffers, first, func(b *buffer, first int) int { return b.first - first })
+	best, length := -1, 0
+	var search func(node, lo, hi int)
+	search = func(node, lo, hi int) {
+		switch mid := (lo + hi) / 2; {
+		case hi <= from || t.longest[node] <= length || t.soonest[node] > last:
+		case hi-lo == 1:
+			best, length = lo, t.longest[node]
+		default:
+			search(2*node, lo, mid)
+			search(2*node+1, mid, hi)
+		}
+	}
+	if search(1, 0, t.leaves); best < 0 {
+		return nil
+	}
+	t.set(best, 0, math.MaxInt)
+	return t.buffers[best]
+}

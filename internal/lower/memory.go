@@ -1,0 +1,271 @@
+package lower
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+// A buffer is a piece of the arena that is in use from one node to another, both included.
+type buffer struct {
+	Resident
+	first, last int
+	permanent   bool // it outlasts the step
+	offset      int64
+	readUntil   int // the position up to which the readers met so far may still be at work
+}
+
+// A view is how a value lies in the memory of its base, in elements.
+type view struct {
+	offset  int64
+	strides []int64
+}
+
+// memory decides which buffer holds each value, and for how long.
+type memory struct {
+	graph     *ir.Graph
+	buffers   []*buffer
+	views     []view    // by value ID
+	bufferOf  []*buffer // by the ID of a base value
+	scratch   []*buffer // by node ID
+	named     map[string]*buffer
+	key       *buffer
+	lateSinks []*ir.Node // whose values are copied to their tensors when the step ends
+
+	lastReader []*ir.Node // by the ID of a base value
+	busyUntil  []int      // by node ID; see findBusySpells
+	sectionEnd []int
+	total      int64
+}
+
+func planMemory(g *ir.Graph, streamOf []int) (*memory, error) {
+	m := &memory{
+		graph: g, views: make([]view, g.Values), bufferOf: make([]*buffer, g.Values), scratch: make([]*buffer, len(g.Nodes)),
+		named: map[string]*buffer{}, lastReader: make([]*ir.Node, g.Values), sectionEnd: make([]int, len(g.Repeats)),
+	}
+	m.key = m.newBuffer(&ir.Node{Op: ir.Key}, nil, 2*ir.I64.Size())
+	m.key.permanent = true
+	err := ir.Catch(func() {
+		for _, n := range g.Nodes {
+			m.survey(n)
+		}
+		m.findBusySpells(streamOf)
+		for _, n := range g.Nodes {
+			if n.Op.Class == ir.Sink {
+				m.houseSink(n)
+			}
+		}
+		workspaces := map[int]*buffer{}
+		for _, n := range g.Nodes {
+			if n.Launches() {
+				m.houseResults(n)
+				m.houseScratch(n, workspaces, streamOf[n.ID])
+			}
+		}
+	})
+	for _, n := range m.lateSinks {
+		if b := m.bufferOf[n.In[0].Base().ID]; b != nil {
+			b.last = len(g.Nodes)
+		}
+	}
+	return m, err
+}
+
+func fail(n *ir.Node, format string, args ...any) {
+	panic(&ir.Error{Pos: n.Pos, Message: n.Op.Name + ": " + fmt.Sprintf(format, args...)})
+}
+
+func (m *memory) newBuffer(n *ir.Node, v *ir.Value, bytes int64) *buffer {
+	b := &buffer{Resident: Resident{n, v, ir.CeilDiv(bytes, Alignment) * Alignment}, first: n.ID, last: n.ID}
+	if m.total += b.Bytes; m.total > maxArenaBytes {
+		fail(n, "the program's values are together past the limit of 2^60 bytes")
+	}
+	m.buffers = append(m.buffers, b)
+	return b
+}
+
+// survey works out a node's views, notes what it reads, and gives leaves their memory.
+func (m *memory) survey(n *ir.Node) {
+	m.sectionEnd[n.Section] = n.ID
+	for i, v := range n.In {
+		if n.Op.Class != ir.Sink && !n.Accepts(i, m.views[v.ID].strides) {
+			fail(n, "operand %d must first be copied to dense memory", i+1)
+		}
+		if n.Op.Class != ir.View {
+			m.lastReader[v.Base().ID] = n
+		}
+	}
+	for _, v := range n.Out {
+		if n.Op.Class == ir.View {
+			from := m.views[n.In[0].ID]
+			strides, offset, _ := n.Op.Strides(n, from.strides)
+			m.views[v.ID] = view{from.offset + offset, strides}
+		} else {
+			m.views[v.ID].strides = ir.DenseStrides(v.Local)
+		}
+	}
+	switch {
+	case n.Op == ir.Key:
+		m.bufferOf[n.Out[0].ID] = m.key
+	case n.Op.Class == ir.Leaf:
+		m.bufferOf[n.Out[0].ID] = m.newPermanent(n, n.Out[0])
+	case n.Op == ir.Output:
+		m.newPermanent(n, n.In[0])
+	}
+}
+
+func (m *memory) newPermanent(n *ir.Node, v *ir.Value) *buffer {
+	b := m.newBuffer(n, v, v.Bytes())
+	if b.permanent = true; n.Op != ir.Const {
+		m.named[n.Attrs.Name] = b
+	}
+	return b
+}
+
+// findBusySpells finds how long each node's memory is held. A launch on a side stream holds its
+// operands until the compute stream waits for it anyway: to reuse them sooner would take an event,
+// and serialise what the schedule meant to overlap.
+func (m *memory) findBusySpells(streamOf []int) {
+	g := m.graph
+	m.busyUntil = make([]int, len(g.Nodes))
+	awaited := slices.Repeat([]int{len(g.Nodes)}, g.Values) // where compute first depends on a value
+	streamAwaited := slices.Repeat([]int{len(g.Nodes)}, MaxStreams)
+	for _, n := range slices.Backward(g.Nodes) {
+		if !n.Launches() {
+			continue
+		}
+		at := n.ID
+		if m.busyUntil[n.ID] = n.ID; streamOf[n.ID] != ComputeStream {
+			at = min(streamAwaited[streamOf[n.ID]], m.sectionEnd[n.Section]+1)
+			for _, v := range n.Out {
+				at = min(at, awaited[v.ID])
+			}
+			streamAwaited[streamOf[n.ID]], m.busyUntil[n.ID] = at, at-1
+		}
+		for _, v := range n.In {
+			awaited[v.Base().ID] = min(awaited[v.Base().ID], at)
+		}
+	}
+}
+
+// houseSink has a value written straight into its named tensor, if nothing still needs what is there.
+func (m *memory) houseSink(sink *ir.Node) {
+	x, home := sink.In[0], m.named[sink.Attrs.Name]
+	base := x.Base()
+	if home == nil || home.Value.Bytes() != x.Bytes() || home.Value.Type.DType != x.Type.DType {
+		fail(sink, "there is no state %q of this size", sink.Attrs.Name)
+	}
+	if base.Node.Op == ir.State {
+		fail(sink, "state must be copied before it is handed on")
+	}
+	writer := base.Node
+	direct := m.bufferOf[base.ID] == nil && writer.Op != ir.Accumulate && m.isWhole(x)
+	if old := home.Value; direct && sink.Op == ir.Update {
+		reader := m.lastReader[old.ID]
+		direct = reader == nil || reader.ID < writer.ID || reader == writer && m.mayOverwrite(writer, base, old)
+	}
+	if direct {
+		m.bufferOf[base.ID] = home
+	} else {
+		m.lateSinks, m.lastReader[base.ID] = append(m.lateSinks, sink), sink
+	}
+}
+
+// isWhole reports whether v is all of its base, in order.
+func (m *memory) isWhole(v *ir.Value) bool {
+	return v.Elements() == v.Base().Elements() && ir.IsDense(v.Local, m.views[v.ID].strides)
+}
+
+// mayOverwrite reports whether n can write result out over base, of which it is the last reader.
+func (m *memory) mayOverwrite(n *ir.Node, out, base *ir.Value) bool {
+	if n.Op.Overwrites == nil || base.Bytes() != out.Bytes() || base.Elements() != out.Elements() {
+		return false
+	}
+	for i, v := range n.In {
+		if v.Base() == base && (!m.isWhole(v) || !n.Op.Overwrites(n, slices.Index(n.Out, out), i)) {
+			return false
+		}
+	}
+	return true
+}
+
+func (m *memory) houseResults(n *ir.Node) {
+	repeats := m.graph.Repeats[n.Section] > 1
+	var taken []*buffer
+	for _, out := range n.Out {
+		for _, v := range n.In {
+			base := v.Base()
+			b := m.bufferOf[base.ID]
+			// What comes from before a loop is read again on the next trip, unless it is the loop's sum.
+			dies := !repeats || base.Node.Section == n.Section && base.Node.Op != ir.Accumulate
+			if n.Op == ir.Accumulate {
+				dies = v == n.In[0]
+			}
+			if dies && m.bufferOf[out.ID] == nil && !b.permanent && m.lastReader[base.ID] == n && b.readUntil < n.ID &&
+				!slices.Contains(taken, b) && m.mayOverwrite(n, out, base) {
+				m.bufferOf[out.ID], taken = b, append(taken, b)
+			}
+		}
+		if m.bufferOf[out.ID] == nil {
+			if n.Op == ir.Accumulate {
+				fail(n, "the sum must be a copy that nothing else reads")
+			}
+			m.bufferOf[out.ID] = m.newBuffer(n, out, out.Bytes())
+		}
+		b := m.bufferOf[out.ID]
+		b.last = max(b.last, m.busyUntil[n.ID])
+	}
+	for _, v := range n.In {
+		b, until := m.bufferOf[v.Base().ID], m.busyUntil[n.ID]
+		if !slices.Contains(taken, b) {
+			b.readUntil = max(b.readUntil, until)
+		}
+		if repeats && v.Base().Node.Section != n.Section {
+			until = m.sectionEnd[n.Section]
+		}
+		b.last = max(b.last, until)
+	}
+}
+
+// houseScratch gives a launch its working memory. The matmuls of a stream share theirs.
+func (m *memory) houseScratch(n *ir.Node, workspaces map[int]*buffer, stream int) {
+	bytes := ScratchBytes(n)
+	if bytes == 0 {
+		return
+	}
+	b := workspaces[stream]
+	if n.Op != ir.MatMul || b == nil {
+		b = m.newBuffer(n, nil, bytes)
+	}
+	if n.Op == ir.MatMul {
+		workspaces[stream] = b
+	}
+	b.Bytes, b.last = max(b.Bytes, ir.CeilDiv(bytes, Alignment)*Alignment), m.busyUntil[n.ID]
+	m.scratch[n.ID] = b
+}
+
+// peak lists the buffers that are live where their sum is greatest.
+func (m *memory) peak() []Resident {
+	change := make([]int64, len(m.graph.Nodes)+2)
+	for _, b := range m.buffers {
+		if !b.permanent {
+			change[b.first] += b.Bytes
+			change[b.last+1] -= b.Bytes
+		}
+	}
+	var live, most int64
+	at := 0
+	for i, c := range change {
+		if live += c; live > most {
+			most, at = live, i
+		}
+	}
+	var residents []Resident
+	for _, b := range m.buffers {
+		if b.permanent || b.first <= at && at <= b.last {
+			residents = append(residents, b.Resident)
+		}
+	}
+	return residents
+}

@@ -1,0 +1,68 @@
+package passes
+
+import "github.com/lockstep-ml/lockstep/internal/ir"
+
+// insertCopies makes dense copies of the views that a kernel cannot read as they are, and of the
+// values that lowering must have to itself: a loop's sum, and state that is handed on.
+func insertCopies(g *ir.Graph, _ *Config) {
+	g.Nodes = ownSums(g)
+	g.Renumber()
+	strides := make([][]int64, g.Values)
+	type use struct {
+		value   *ir.Value
+		section int
+		stage   ir.Stage
+		stream  string
+	}
+	copies := map[use]*ir.Value{}
+	edit(g, func(e *editor, n *ir.Node) bool {
+		var first []int64
+		for i, v := range n.In {
+			have := strides[v.ID]
+			if n.Op.Class == ir.Sink && v.Base().Node.Op == ir.State || n.Op.Class != ir.Sink && !n.Accepts(i, have) {
+				key := use{v, n.Section, n.Stage, n.Stream}
+				if copies[key] == nil {
+					copies[key] = e.add(n, ir.Cast, ir.Attrs{DType: v.Type.DType}, v.Type, v)
+				}
+				n.In[i], have = copies[key], ir.DenseStrides(v.Local)
+			}
+			if i == 0 {
+				first = have
+			}
+		}
+		for _, v := range n.Out {
+			if n.Op.Class == ir.View {
+				strides[v.ID], _, _ = n.Op.Strides(n, first)
+			} else {
+				strides[v.ID] = ir.DenseStrides(v.Local)
+			}
+		}
+		return true
+	})
+}
+
+// ownSums copies, at the end of the section before a loop, each starting sum that is not simply a
+// kernel's result that nothing else reads.
+func ownSums(g *ir.Graph) []*ir.Node {
+	readBy := readers(g)
+	var nodes []*ir.Node
+	for section, members := range g.Sections() {
+		for _, n := range members {
+			if n.Op != ir.Accumulate {
+				continue
+			}
+			sum := n.In[0]
+			for sum.Node.Op == ir.Relabel {
+				sum = sum.Node.In[0]
+			}
+			if sum.Node.Launches() && sum.Node.Op != ir.Accumulate && len(readBy[sum.ID]) == 1 && n.In[1].Base() != sum {
+				continue
+			}
+			context := ir.Context{Pos: n.Pos, Section: section - 1}
+			copied := ir.NewNode(ir.Cast, ir.Attrs{DType: sum.Type.DType}, context, []*ir.Value{n.In[0]}, n.In[0].Type)
+			nodes, n.In[0] = append(nodes, copied), copied.Out[0]
+		}
+		nodes = append(nodes, members...)
+	}
+	return nodes
+}

@@ -1,0 +1,88 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+// widenResults has a kernel that accumulates in f32 write f32, where its result was rounded to 16
+// bits only to be widened again. Weight gradients take this path.
+func widenResults(g *ir.Graph) {
+	uses := useCounts(g)
+	for _, n := range g.Nodes {
+		if n.Op != ir.Cast || n.Attrs.DType != ir.F32 || ir.Wide(n.In[0].Type.DType) == n.In[0].Type.DType {
+			continue
+		}
+		var path []*ir.Value // from the cast's operand back to the kernel's result
+		for v := n.In[0]; uses[v.ID] == 1; v = v.Node.In[0] {
+			if path = append(path, v); v.Node.Op.Class != ir.View {
+				break
+			}
+		}
+		if len(path) == 0 {
+			continue
+		}
+		source := path[len(path)-1].Node
+		switch {
+		case source.Stream != n.Stream || source.Section != n.Section:
+			continue
+		case source.Op == ir.Cast && source.Stage == ir.Backward && source.In[0].Type.DType == ir.F32:
+			source.Op, source.Attrs = ir.Relabel, ir.Attrs{}
+		case source.Op == ir.Fold || source.Op == ir.MatMul && len(source.In) == 2:
+			source.Attrs.DType = ir.F32
+		default:
+			continue
+		}
+		for _, v := range path {
+			v.Type = v.Type.WithDType(ir.F32)
+		}
+		n.Op, n.Attrs = ir.Relabel, ir.Attrs{}
+	}
+	skipLabels(g)
+}
+
+// absorbSums folds an addition into the kernel that makes one of its terms: as a matmul's bias, or
+// as the addend of a matmul, a scatter or a norm's gradient.
+func absorbSums(g *ir.Graph) {
+	uses, fromLeaves := useCounts(g), madeFromLeaves(g)
+	edit(g, func(e *editor, n *ir.Node) bool {
+		if n.Op != ir.Add {
+			return true
+		}
+		for i, term := range n.In {
+			// The kernel stays where it is, so the other term must be at hand there.
+			other := n.In[1-i]
+			atHand := other.Node.ID < term.Node.ID || fromLeaves[other.Node.ID]
+			if uses[term.ID] == 1 && atHand && absorb(n, term, other) {
+				uses[term.ID] = uses[n.Out[0].ID]
+				if term.Type.Equal(n.Out[0].Type) {
+					e.replace(n.Out[0], term)
+					return false
+				}
+				n.Op, n.In = ir.Relabel, []*ir.Value{term}
+				return true
+			}
+		}
+		return true
+	})
+	reorder(g, make([]int, len(g.Nodes)))
+}
+
+func absorb(sum *ir.Node, term, other *ir.Value) bool {
+	kernel := term.Node
+	if kernel.Section != sum.Section || kernel.Stream != sum.Stream || kernel.Out[0] != term || kernel.Attrs.Addend ||
+		!slices.Equal(term.Local, sum.Out[0].Local) {
+		return false
+	}
+	switch {
+	case slices.Equal(other.Local, term.Local) && (kernel.Op == ir.MatMul || kernel.Op == ir.Scatter || kernel.Op == ir.NormGrad):
+		kernel.Attrs.Addend = true
+	case kernel.Op == ir.MatMul && !kernel.Attrs.Bias && slices.Equal(other.Local, term.Local[len(term.Local)-1:]):
+		kernel.Attrs.Bias = true
+	default:
+		return false
+	}
+	kernel.In = append(kernel.In, other)
+	return true
+}

@@ -1,0 +1,142 @@
+package passes
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+// A Mode says what a layer makes again in the backward pass instead of keeping.
+type Mode uint8
+
+// The modes. From None to Full, each keeps less than the one before.
+const (
+	None      Mode = iota
+	Light          // all but matmuls, attention and reductions between ranks
+	Selective      // every second matmul too
+	Full           // all but the layer's inputs
+	Attention      // attention's core, and nothing else
+)
+
+func (m Mode) String() string {
+	return [...]string{"none", "light", "selective", "full", "attention"}[m]
+}
+
+// A Recompute gives Mode to each layer but the last Spared, which get the mode before it. The
+// last layers' activations are the first to be freed.
+type Recompute struct {
+	Mode   Mode
+	Spared int
+}
+
+func unit(n *ir.Node) string { return strings.TrimSuffix(n.Layer, ir.AttentionCore) }
+
+// Layers numbers a graph's units of recomputation in order.
+func Layers(g *ir.Graph) map[string]int {
+	layers := map[string]int{}
+	for _, n := range g.Nodes {
+		if _, known := layers[unit(n)]; !known && unit(n) != "" {
+			layers[unit(n)] = len(layers)
+		}
+	}
+	return layers
+}
+
+// recompute has the backward pass read fresh copies of the forward values that are not kept.
+func recompute(g *ir.Graph, c *Config) {
+	dropped := droppedValues(g, c.Recompute)
+	copies := make([]*ir.Value, g.Values)
+	edit(g, func(e *editor, user *ir.Node) bool {
+		var remake func(v *ir.Value) *ir.Value
+		remake = func(v *ir.Value) *ir.Value {
+			if base := v.Base(); !dropped[base.ID] || base.Node.Section != user.Section || base.Node.Trip != user.Trip {
+				return v
+			}
+			if copies[v.ID] == nil {
+				n := v.Node.Copy()
+				n.Stage = ir.Recompute
+				for i := range n.In {
+					n.In[i] = remake(n.In[i])
+				}
+				for i, old := range v.Node.Out {
+					copies[old.ID] = n.Out[i]
+				}
+				e.nodes = append(e.nodes, n)
+			}
+			return copies[v.ID]
+		}
+		if user.Stage == ir.Backward && user.Op.Class != ir.View {
+			for i, v := range user.In {
+				user.In[i] = remake(v)
+			}
+		}
+		return true
+	})
+	dropDead(g)
+}
+
+// droppedValues marks, by ID, the forward values that are not kept for the backward pass.
+func droppedValues(g *ir.Graph, r Recompute) []bool {
+	dropped, readBy, layers := make([]bool, g.Values), readers(g), Layers(g)
+	lastLayered := map[int]int{} // by trip
+	for _, n := range g.Nodes {
+		if n.Stage == ir.Forward && unit(n) != "" {
+			lastLayered[n.Trip] = n.ID
+		}
+	}
+	layer, matMuls := "", 0
+	for _, n := range g.Nodes {
+		if n.Stage != ir.Forward || !n.Launches() || n.Effect || n.Op == ir.Accumulate {
+			continue
+		}
+		if unit(n) != layer {
+			layer, matMuls = unit(n), 0
+		}
+		core := n.Op == ir.Attention || n.Layer != layer
+		if n.Op == ir.MatMul && !core {
+			matMuls++
+		}
+		mode := r.Mode
+		if index, inLayer := layers[layer]; !inLayer && mode != Attention {
+			mode = None
+		} else if inLayer && index >= len(layers)-r.Spared {
+			mode--
+		}
+		last, layered := lastLayered[n.Trip]
+		for _, v := range n.Out {
+			leavesLayer := slices.ContainsFunc(readBy[v.ID], func(m *ir.Node) bool { return m.Stage == ir.Forward && unit(m) != layer })
+			if n.Transient {
+				// After the last layer, the backward pass needs it again at once.
+				dropped[v.ID] = !layered || n.ID <= last
+			} else {
+				dropped[v.ID] = !leavesLayer && mode.drops(n, core, matMuls) || freeToRemake(n, readBy)
+			}
+		}
+	}
+	return dropped
+}
+
+// drops reports whether the mode makes a node again. matMuls counts those of its layer so far.
+func (m Mode) drops(n *ir.Node, core bool, matMuls int) bool {
+	switch {
+	case m == None || m == Full:
+		return m == Full
+	case m == Attention || core:
+		return m == Attention && core
+	case n.Op == ir.MatMul:
+		return m == Selective && matMuls%2 == 0
+	}
+	return !heavy(n) && (n.Op.Class != ir.Collective || n.Op == ir.AllGather)
+}
+
+// freeToRemake reports whether an elementwise node would fuse into its backward readers, and read
+// nothing there that is not kept anyway.
+func freeToRemake(n *ir.Node, readBy [][]*ir.Node) bool {
+	backward := func(m *ir.Node) bool { return m.Stage == ir.Backward }
+	return n.Op.Scalar != nil && n.Stream == "" &&
+		!slices.ContainsFunc(readBy[n.Out[0].ID], func(m *ir.Node) bool { return backward(m) && m.Op.Scalar == nil }) &&
+		!slices.ContainsFunc(n.In, func(v *ir.Value) bool {
+			return v.Base().Node.Op != ir.Const && !slices.ContainsFunc(readBy[v.Base().ID], backward)
+		})
+}

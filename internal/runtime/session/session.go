@@ -1,0 +1,132 @@
+// Package session runs a plan on the ranks that this process holds, whatever their backend. It
+// moves whole tensors in and out of their shards.
+package session
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/element"
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/runtime/backend"
+)
+
+// ErrClosed is the error of using a session after Close.
+var ErrClosed = errors.New("the session is closed")
+
+// A Session is not safe for concurrent use.
+type Session struct {
+	plan    *lower.Plan
+	ranks   map[int]backend.Rank
+	order   []int
+	tensors []map[string]*lower.Tensor // by program
+	unset   map[rankTensor]bool        // the inputs that no one has set yet
+	seed    uint64
+	steps   int64
+	failure error // once set, only Close works
+}
+
+type rankTensor struct {
+	rank int
+	name string
+}
+
+// Start writes the constants and draws the initial state. It owns the ranks, even if it fails.
+func Start(ctx context.Context, plan *lower.Plan, ranks map[int]backend.Rank, seed uint64) (*Session, error) {
+	s := &Session{plan: plan, ranks: ranks, order: slices.Sorted(maps.Keys(ranks)), unset: map[rankTensor]bool{}, seed: seed}
+	for _, p := range plan.Programs {
+		byName := map[string]*lower.Tensor{}
+		for i := range p.Tensors {
+			byName[p.Tensors[i].Name] = &p.Tensors[i]
+		}
+		s.tensors = append(s.tensors, byName)
+	}
+	var err error
+	for _, rank := range s.order {
+		p := plan.ProgramOf(rank)
+		for _, c := range p.Constants {
+			err = errors.Join(err, ranks[rank].Write(c.Offset, element.Encode(c.DType, c.Values)))
+		}
+		for _, t := range p.Tensors {
+			if t.Op == ir.Input {
+				s.unset[rankTensor{rank, t.Name}] = true
+			}
+		}
+	}
+	if err == nil {
+		err = s.start(ctx, -1, func(p *lower.Program) []lower.Call { return p.Init })
+	}
+	if err == nil {
+		err = s.Wait(ctx)
+	}
+	if err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
+}
+
+// Ranks lists the ranks that this process holds.
+func (s *Session) Ranks() []int { return s.order }
+
+// Step runs one step to its end.
+func (s *Session) Step(ctx context.Context) error {
+	if err := s.Enqueue(ctx); err != nil {
+		return err
+	}
+	return s.Wait(ctx)
+}
+
+// Enqueue begins one step.
+func (s *Session) Enqueue(ctx context.Context) error {
+	if s.failure != nil {
+		return s.failure
+	}
+	if len(s.unset) > 0 {
+		first := slices.MinFunc(slices.Collect(maps.Keys(s.unset)), func(a, b rankTensor) int {
+			return cmp.Or(a.rank-b.rank, cmp.Compare(a.name, b.name))
+		})
+		return fmt.Errorf("input %q has not been set on rank %d", first.name, first.rank)
+	}
+	s.steps++
+	return s.start(ctx, s.steps-1, func(p *lower.Program) []lower.Call { return p.Schedule })
+}
+
+func (s *Session) start(ctx context.Context, step int64, calls func(*lower.Program) []lower.Call) error {
+	key := element.Bytes([]int64{int64(ir.StepKey(s.seed, step))})
+	return s.each(func(rank int, r backend.Rank) error {
+		p := s.plan.ProgramOf(rank)
+		if err := r.Write(p.Key.Offset, key); err != nil {
+			return err
+		}
+		return r.Start(ctx, calls(p))
+	})
+}
+
+// Wait returns when every step that was begun has ended.
+func (s *Session) Wait(ctx context.Context) error {
+	return s.each(func(_ int, r backend.Rank) error { return r.Wait(ctx) })
+}
+
+func (s *Session) each(do func(rank int, r backend.Rank) error) error {
+	for _, rank := range s.order {
+		if s.failure == nil {
+			s.failure = do(rank, s.ranks[rank])
+		}
+	}
+	return s.failure
+}
+
+// Close releases the ranks. Closing again does nothing.
+func (s *Session) Close() error {
+	var err error
+	for _, rank := range s.order {
+		err = errors.Join(err, s.ranks[rank].Close())
+	}
+	s.order, s.failure = nil, ErrClosed
+	return err
+}
