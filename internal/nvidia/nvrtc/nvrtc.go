@@ -61,14 +61,15 @@ func Version() (major, minor int, err error) {
 }
 
 // Compile turns C++17 source, which can include no headers, into a cubin for
-// the given compute capability. Fast math is off. Results are cached on disk,
-// in the folder lockstep of os.UserCacheDir. It is safe for concurrent use.
+// the given compute capability. Functions are device code by default, and fast
+// math is off. Results are cached on disk, in the folder lockstep of
+// os.UserCacheDir. It is safe for concurrent use.
 func Compile(source string, smMajor, smMinor int) ([]byte, error) {
 	major, minor, err := Version()
 	if err != nil {
 		return nil, err
 	}
-	options := []string{fmt.Sprintf("--gpu-architecture=sm_%d%d", smMajor, smMinor), "--std=c++17"}
+	options := []string{fmt.Sprintf("--gpu-architecture=sm_%d%d", smMajor, smMinor), "--std=c++17", "--device-as-default-execution-space"}
 	entry := newCacheEntry(fmt.Sprintf("%d.%d", major, minor), strings.Join(options, " "), source)
 	if cubin, ok := entry.load(); ok {
 		return cubin, nil

@@ -6,10 +6,9 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/dustin/go-humanize"
-
 	"github.com/lockstep-ml/lockstep/internal/lower"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+	"github.com/lockstep-ml/lockstep/internal/units"
 )
 
 // stagingBytes of pinned memory hold many steps' worth of batches.
@@ -36,8 +35,7 @@ func (r *Rank) allocate() (err error) {
 	if errors.Is(err, driver.ErrOutOfMemory) {
 		free, total, infoErr := driver.MemoryInfo()
 		return errors.Join(infoErr, fmt.Errorf("%w: the program needs %s, and the GPU has %s free of %s",
-			driver.ErrOutOfMemory, humanize.IBytes(uint64(r.program.ArenaBytes)),
-			humanize.IBytes(uint64(free)), humanize.IBytes(uint64(total))))
+			driver.ErrOutOfMemory, units.Bytes(r.program.ArenaBytes), units.Bytes(free), units.Bytes(total)))
 	} else if err != nil {
 		return err
 	}

@@ -14,6 +14,7 @@ const (
 	// A sleep can overshoot by a millisecond, which only a step longer than spinPeriod can afford.
 	spinPeriod    = time.Second
 	checkInterval = time.Millisecond
+	watchInterval = 10 * time.Millisecond
 )
 
 // Wait returns when the compute stream is idle, when something fails, or when no collective has ended
@@ -54,26 +55,28 @@ func (r *Rank) watched(ctx context.Context, f func() error) error {
 		return f()
 	}
 	done, verdict := make(chan struct{}), make(chan error)
-	go func() {
-		defer close(verdict)
-		ticker := time.NewTicker(10 * checkInterval)
-		defer ticker.Stop()
-		for dog := (watchdog{Rank: r, since: time.Now()}); ; {
-			select {
-			case <-done:
-				return
-			case <-ticker.C:
-			}
-			if err := dog.check(ctx); err != nil {
-				r.network.abort(r.gpu)
-				verdict <- err
-				return
-			}
-		}
-	}()
+	watcher := time.AfterFunc(watchInterval, func() { verdict <- r.watch(ctx, done) })
 	err := f()
+	if watcher.Stop() {
+		return err
+	}
 	close(done)
 	return cmp.Or(<-verdict, err)
+}
+
+func (r *Rank) watch(ctx context.Context, done <-chan struct{}) error {
+	dog := watchdog{Rank: r, since: time.Now()}
+	for {
+		if err := dog.check(ctx); err != nil {
+			r.network.abort(r.gpu)
+			return err
+		}
+		select {
+		case <-done:
+			return nil
+		case <-time.After(watchInterval):
+		}
+	}
 }
 
 // A watchdog tells a slow job from a stuck one.

@@ -1,0 +1,65 @@
+package cuda
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+)
+
+// BenchmarkKernels prints the least time of each launch, at the sizes of GPT-2 and Llama-3.2-1B.
+func BenchmarkKernels(b *testing.B) {
+	for _, m := range []struct{ batch, seq, width, heads, group, vocabulary int64 }{
+		{32, 1024, 768, 12, 1, 50_304}, {8, 2048, 2048, 8, 4, 128_256},
+	} {
+		tokens := m.batch * m.seq
+		report(b, lowered(b, nil, func(t *tracer) {
+			x, hidden := t.input(ir.BF16, tokens, m.width), t.input(ir.BF16, tokens, 4*m.width)
+			table, angles := matrix(ir.BF16, m.vocabulary, m.width), t.input(ir.F32, m.seq, 32)
+			t.outputs(t.op(ir.GELU, hidden), t.op(ir.Add, hidden, t.input(ir.BF16, 4*m.width)), t.op(ir.Neg, t.Flip(x)),
+				t.op(ir.Neg, t.Slice(hidden, 1, m.width, m.width)),
+				t.Reduce(x, ir.Sum, []int{0}), t.Reduce(hidden, ir.Sum, []int{0}), t.Reduce(hidden, ir.Sum, []int{1}),
+				t.Reduce(t.inputOf(table), ir.SumSquares, []int{0, 1}),
+				t.op(ir.Rotary, t.Reshape(x, []int64{m.batch, m.seq, m.heads * m.group, 64}), angles, angles),
+				t.op(ir.MatMul, t.Flip(x), hidden))
+			t.outputs(adamW(t, m.vocabulary*m.width)...)
+			traceNorm(t, ir.BF16, tokens, m.width, m.group == 1)
+			traceLookup(t, table, ir.I32, tokens)
+			traceLogits(t, matrix(ir.BF16, tokens/4, m.vocabulary))
+			traceAttention(t, ir.BF16, true, m.batch, m.seq, m.heads, m.group, 64)
+			traceAttention(t, ir.F32, true, 2, 512, m.heads, m.group, 64)
+		}), Options{})
+	}
+}
+
+// BenchmarkStandIn shows the fastest link that a stand-in can imitate.
+func BenchmarkStandIn(b *testing.B) {
+	report(b, gathering(b, 1<<24), Options{StandIn: taking(0)})
+	report(b, gathering(b, 1<<10), Options{StandIn: taking(100 * time.Microsecond)})
+}
+
+func report(b *testing.B, plan *lower.Plan, o Options) {
+	start := time.Now()
+	r := open(b, plan, o)
+	defer r.Close()
+	fmt.Println("opened in", time.Since(start))
+	prime(b, r, r.program, 0)
+	var least []Timing
+	for range max(b.N, 5) {
+		timings, err := r.Profile(b.Context())
+		require.NoError(b, err)
+		for i := range least {
+			timings[i].Duration = min(timings[i].Duration, least[i].Duration)
+		}
+		least = timings
+	}
+	for _, t := range least {
+		n := t.Instr.Node
+		fmt.Printf("%-15s %-22v -> %-22v %8.1f µs %6.0f GB/s\n", n.Op.Name, fmt.Sprint(n.In[0].Local), fmt.Sprint(n.Out[0].Local),
+			t.Duration.Seconds()*1e6, n.Bytes()/t.Duration.Seconds()/1e9)
+	}
+}

@@ -1,0 +1,139 @@
+package cuda
+
+import (
+	"bytes"
+	"fmt"
+	"runtime"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lockstep-ml/lockstep/internal/element"
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/cudnn"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/driver/drivertest"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/nvrtc"
+	"github.com/lockstep-ml/lockstep/internal/runtime/cuda/kernels"
+)
+
+var hopper = kernels.Target{Multiprocessors: 132, SharedBytes: 228 << 10}
+
+func launchesOf(p *lower.Program) (launches []kernels.Launch) {
+	for _, block := range p.Blocks {
+		for _, in := range block.Instrs {
+			launches = append(launches, kernels.For(&in, hopper)...)
+		}
+	}
+	return launches
+}
+
+func TestEveryOpHasAKernel(t *testing.T) {
+	for _, op := range ir.Ops() {
+		if (op.Class == ir.Kernel || op.Class == ir.Elementwise) && op != ir.Concat && op.Custom == nil {
+			assert.True(t, kernels.Has(op), op.Name)
+		}
+	}
+}
+
+func TestKernelsCompile(t *testing.T) {
+	_, _, err := nvrtc.Version()
+	drivertest.RequireLibrary(t, err)
+	launches := append(kernels.StandIn(&lower.Instr{}, 0, 1, hopper),
+		kernels.Publish(0, 0), kernels.Noise(lower.Operand{DType: ir.BF16}, hopper))
+	for _, e := range examples() {
+		launches = append(launches, launchesOf(lowered(t, e.mesh(), e.trace).Programs[0])...)
+	}
+	var cubins memo[kernels.Source, []byte]
+	var tasks errgroup.Group
+	tasks.SetLimit(runtime.GOMAXPROCS(0))
+	for _, l := range launches {
+		tasks.Go(func() error {
+			cubin, err := cubins.get(l.Source, func() ([]byte, error) { return nvrtc.Compile(l.Source.String(), 9, 0) })
+			assert.True(t, err != nil || bytes.Contains(cubin, []byte(".text."+l.Entry+"\x00")), l.Entry)
+			return err
+		})
+	}
+	require.NoError(t, tasks.Wait())
+}
+
+func TestDenseOperandsOfAnySizeShareAKernel(t *testing.T) {
+	launches := launchesOf(lowered(t, nil, func(b *tracer) {
+		b.outputs(b.op(ir.Neg, b.input(ir.F32, 8)), b.op(ir.Neg, b.input(ir.F32, 12, 1, 1<<20)))
+	}).Programs[0])
+	assert.Equal(t, launches[0].Source, launches[1].Source)
+	assert.NotEqual(t, launches[0].Grid, launches[1].Grid)
+}
+
+func TestKernelsMatchTheHost(t *testing.T) {
+	needGPU(t)
+	for _, e := range examples() {
+		for rank := range e.ranks {
+			t.Run(fmt.Sprint(e.name, " on rank ", rank), func(t *testing.T) {
+				t.Parallel()
+				plan := lowered(t, e.mesh(), e.trace)
+				matchHost(t, plan, open(t, plan, Options{Rank: rank}))
+			})
+		}
+	}
+}
+
+func TestOwnMatMulMatchesTheHost(t *testing.T) {
+	plan := lowered(t, nil, productExamples()[1].trace)
+	r := open(t, plan, Options{})
+	b := binder{Rank: r, compiler: newCompiler(t.Context(), r.gpu, &r.owned)}
+	for i, in := range r.program.Blocks[0].Instrs {
+		var err error
+		r.actions[0][i], err = b.ownKernel(r.memory.locate(&in))
+		require.NoError(t, err)
+	}
+	require.NoError(t, r.do(r.graphs[0].Destroy))
+	r.graphs[0] = 0
+	matchHost(t, plan, r)
+}
+
+// If the scratch were too small, attention would quietly take the slow kernel.
+func TestAttentionScratchSuitsCuDNN(t *testing.T) {
+	needGPU(t)
+	for _, q := range [][]int64{{32, 1024, 12, 1, 64}, {8, 2048, 8, 4, 64}, {1, 8192, 8, 4, 128}, {1, 128, 1, 2, 16}} {
+		t.Run(fmt.Sprint(q), func(t *testing.T) {
+			t.Parallel()
+			drivertest.Open(t)
+			handle, err := cudnn.NewHandle()
+			require.NoError(t, err)
+			defer handle.Close()
+			a := cudnn.Attention{Batch: q[0], Seq: q[1], KVHeads: q[2], Heads: q[2] * q[3], HeadSize: q[4],
+				Scale: 1, Causal: true, Type: cudnn.BFloat16}
+			instrs := lowered(t, nil, func(b *tracer) { traceAttention(b, ir.BF16, true, q...) }).Programs[0].Blocks[0].Instrs
+			for i, build := range []func(cudnn.Attention, int64) (*cudnn.Plan, error){handle.NewForward, handle.NewBackward} {
+				plan, err := build(a, 1<<40)
+				require.NoError(t, err)
+				assert.LessOrEqual(t, plan.ScratchSize(), instrs[i].Scratch.Bytes)
+				t.Logf("cuDNN needs %d of %d bytes", plan.ScratchSize(), instrs[i].Scratch.Bytes)
+				assert.NoError(t, plan.Close())
+			}
+		})
+	}
+}
+
+func TestParameterPast2To31Elements(t *testing.T) {
+	const size = 1<<31 + 8
+	plan := lowered(t, nil, func(b *tracer) {
+		w := b.Declare(ir.State, ir.Attrs{Name: "w", Mean: 2}, ir.Type{DType: ir.BF16, Shape: []int64{size}})
+		next := b.op(ir.Add, w, b.Scalar(ir.BF16, 1))
+		b.Output("top", b.Reduce(next, ir.Max, []int{0}))
+		b.Update("w", next)
+	})
+	r := open(t, plan, Options{})
+	prime(t, r, r.program, 0)
+	end := tensorNamed(r.program, "w")
+	end.Span = lower.Span{Offset: end.Span.End() - 4, Bytes: 4}
+	require.NoError(t, r.Start(t.Context(), r.program.Init))
+	require.NoError(t, r.Write(end.Span.Offset+2, element.Encode(ir.BF16, []float64{7})))
+	require.NoError(t, r.Start(t.Context(), slices.Repeat(r.program.Schedule, 2)))
+	assert.Equal(t, []float64{4, 9}, read(t, r, end))
+	assert.Equal(t, []float64{9}, read(t, r, tensorNamed(r.program, "top")))
+}
