@@ -83,9 +83,12 @@ func init() {
 func groupMeta(s *Signature) {
 	ranks := s.Attrs.Group.Ranks
 	s.require(ranks == nil || len(ranks) > 0, "the group is empty")
+	all := s.b.mesh.Ranks()
 	for i, r := range ranks {
-		s.require(r >= 0 && r < s.b.mesh.Ranks(), "the mesh has no rank %d", r)
-		s.require(i == 0 || ranks[i-1] < r, "rank %d is listed twice or out of order", r)
+		if r < 0 || r >= all || i > 0 && ranks[i-1] >= r { // require would allocate for each rank of a long list
+			s.require(r >= 0 && r < all, "the mesh has no rank %d", r)
+			s.require(false, "rank %d is listed twice or out of order", r)
+		}
 	}
 }
 
