@@ -46,7 +46,7 @@ func requireRoundTrip(t require.TestingT, job *Job) {
 		for j, n := range g.Nodes {
 			m := h.Nodes[j]
 			require.True(t, n.Context == m.Context && n.Why == m.Why && n.Effect == m.Effect, "node %d of\n%s", j, text)
-			// Values hold NaNs, which only SameWork compares; other floats and bodies may too.
+			// SameWork takes a NaN outside Values to differ from itself; there the equal texts must do.
 			require.True(t, n.SameWork(m) || strings.Contains(text, "nan"), "node %d of\n%s", j, text)
 		}
 	}
@@ -224,10 +224,11 @@ func TestTextLimits(t *testing.T) {
 	}
 	const header = "lockstep graph 1\nmesh dp=8192\n"
 	for what, text := range map[string]string{
-		"4096 programs":             header + numbered("program %d\nend\n", MaxPrograms+1),
-		"4096 repeats in a program": header + strings.Repeat("repeat 2 {\n}\n", maxRepeatBlocks+1),
-		"64 mesh axes":              "lockstep graph 1\nmesh " + numbered("a%d=1 ", maxMeshAxes+1),
-		"65536 items in a list":     header + "%c: f32[] = const values=[" + numbered("%d,", maxListItems+1),
+		"4096 programs":              header + numbered("program %d\nend\n", MaxPrograms+1),
+		"4096 repeats in a program":  header + strings.Repeat("repeat 2 {\n}\n", maxRepeatBlocks+1),
+		"64 mesh axes":               "lockstep graph 1\nmesh " + numbered("a%d=1 ", maxMeshAxes+1),
+		"16777216 ranks in distinct": "lockstep graph 1\nmesh dp=1048576\n" + numbered("barrier group=[%d-1048575]\n", 17),
+		"65536 items in a list":      header + "%c: f32[] = const values=[" + numbered("%d,", maxListItems+1),
 	} {
 		_, err := ParseJob("g", []byte(text))
 		assert.ErrorContains(t, err, "past the limit of "+what)
