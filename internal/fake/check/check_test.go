@@ -92,7 +92,7 @@ disagreement: a send and its receive differ in the element count
   rank 0: exchange of 8 f32 to rank 1 at p0.go:2
   rank 1: exchange of 2 f32 from rank 0 at p1.go:1`},
 	{"a group without the rank", "dp=4", []string{"0-3", "all_reduce %x group=[0-2]"}, []int{3}, `
-disagreement: rank 3 calls a collective on a group that it is not in
+disagreement: rank 3 is not in the group that it calls a collective on
   rank 3: all_reduce (sum) of 8 f32 on ranks 0-2 at p0.go:1`},
 	{"communicators in two orders", "dp=3", []string{
 		"0", "all_reduce %x group=[0,1]; all_reduce %x group=dp",
@@ -122,7 +122,13 @@ deadlock: ranks 0-16383 are in a cycle of waits
 deadlock: ranks 0-1 are in a cycle of waits
   rank 0 waits for rank 1 in exchange of 8 f32 to rank 1, 8 f32 from rank 1 at p0.go:1
   rank 1 waits for rank 0 in recv of 8 f32 from rank 0 at p1.go:1
-  a send blocks until its receive: reorder the transfers, or make them one exchange on each side`},
+  an exchange starts only when each peer is at one call with all the matching transfers`},
+	{"peers that match on some ranks only", "dp=4", []string{"0-3", "%y: f32[8] = exchange %x to=dp+1 from=dp%2-1"},
+		[]int{0, 1}, `
+deadlock: ranks 0-1 are in a cycle of waits
+  rank 0 waits for rank 1 in exchange of 8 f32 to rank 1, 8 f32 from rank 1 at p0.go:1
+  rank 1 waits for ranks 0,2 in exchange of 8 f32 to rank 2, 8 f32 from rank 0 at p0.go:1
+  an exchange starts only when each peer is at one call with all the matching transfers`},
 	{"a send to itself", "dp=1", []string{"0", sendNext + recvPrevious}, []int{0}, `
 deadlock: rank 0 is in a cycle of waits
   rank 0 waits for itself in send of 8 f32 to rank 0 at p0.go:1

@@ -3,6 +3,8 @@ package check
 import (
 	"fmt"
 	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
 // A wait is one edge of the graph of who waits for whom. It is between real ranks, not actors.
@@ -99,7 +101,10 @@ func (s *playback) cycleReport(cycle []wait) *Report {
 			lines = append(lines, fmt.Sprintf("... and so on through %d more", len(cycle)-maxLines+1))
 		}
 	}
-	if !slices.ContainsFunc(cycle, func(w wait) bool { return !w.call.node.Transfers() }) {
+	switch {
+	case slices.ContainsFunc(cycle, func(w wait) bool { return w.call.node.Op == ir.Exchange }):
+		lines = append(lines, "an exchange starts only when each peer is at one call with all the matching transfers")
+	case !slices.ContainsFunc(cycle, func(w wait) bool { return !w.call.node.Transfers() }):
 		lines = append(lines, "a send blocks until its receive: reorder the transfers, or make them one exchange on each side")
 	}
 	slices.Sort(odd)

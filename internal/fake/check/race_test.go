@@ -34,7 +34,8 @@ func bytesAt(offset, count int64) []lower.Operand {
 }
 
 func launch(stream int, in, out []lower.Operand) lower.Instr {
-	return lower.Instr{Stream: stream, Node: &ir.Node{Op: ir.Not, Context: ir.Context{Pos: fmt.Sprint("s.go:", stream)}}, In: in, Out: out}
+	n := &ir.Node{Op: ir.Not, Context: ir.Context{Pos: fmt.Sprint("s.go:", stream)}}
+	return lower.Instr{Stream: stream, Node: n, In: in, Out: out}
 }
 
 func record(stream, event int) lower.Instr {
@@ -69,7 +70,8 @@ func TestStreamRules(t *testing.T) {
 		fault  string
 	}{
 		{forked(launch(side, x, nil), launch(compute, x, bytesAt(8, 8))), ""},
-		{forked(launch(side, nil, x), record(side, 3), wait(other, 3), record(other, 4), wait(compute, 4), launch(compute, x, x)), ""},
+		{forked(launch(side, nil, x), record(side, 3), wait(other, 3), record(other, 4), wait(compute, 4),
+			launch(compute, x, x)), ""},
 		{forked(record(side, 3), launch(side, nil, x), wait(compute, 3), launch(compute, x, nil)), "no event orders"},
 		{forked(scratch, launch(other, x, nil)), "writes bytes 4-11"},
 		{forked(launch(side, nil, column), launch(other, bytesAt(8, 4), nil)), "writes bytes 0-19"},
@@ -161,7 +163,8 @@ func TestTooManyStreams(t *testing.T) {
 func BenchmarkLarge(b *testing.B) {
 	job := jobOf(b, "dp=2048,tp=8", "0-16383", "repeat 512 {;"+strings.Repeat(sumDP+sumTP, 5000)+"}")
 	var instrs []lower.Instr
-	for i, n := range slices.DeleteFunc(slices.Clone(job.Programs[0].Nodes), func(n *ir.Node) bool { return n.Op != ir.AllReduce }) {
+	sums := slices.DeleteFunc(slices.Clone(job.Programs[0].Nodes), func(n *ir.Node) bool { return n.Op != ir.AllReduce })
+	for i, n := range sums {
 		slot := func(i int) []lower.Operand { return bytesAt(int64(i%5000)*1024, 256+int64(i%700)) }
 		instrs = append(instrs, launch(compute, slot(i+2500), slot(i)), record(compute, 2*i+3), wait(side, 2*i+3),
 			lower.Instr{Kind: lower.Communicate, Stream: side, Group: i % 2, Node: n, In: slot(i), Out: slot(i)},

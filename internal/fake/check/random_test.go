@@ -113,7 +113,8 @@ func (g *generator) transfers(lines []string) {
 			reached[i] = peer.Of(rank)
 		}
 		slices.Sort(reached)
-		if other := slices.IndexFunc(g.ranks, func(r []int) bool { return slices.Equal(r, reached) }); other >= 0 && g.IntN(3) > 0 {
+		other := slices.IndexFunc(g.ranks, func(r []int) bool { return slices.Equal(r, reached) })
+		if other >= 0 && g.IntN(3) > 0 {
 			to[p] = append(to[p], fmt.Sprint(name, "+", peer.Offset))
 			from[other] = append(from[other], fmt.Sprint(name, "-", peer.Offset))
 		} else if len(g.ranks[p]) == 1 && len(g.ranks[q]) == 1 {

@@ -118,7 +118,7 @@ func (c *call) describe(mesh ir.Mesh, rank, from int) string {
 
 func outsiderReport(mesh ir.Mesh, c *call, outsiders []int) *Report {
 	return newReport(Disagreement, outsiders,
-		ranksThat(outsiders, "calls a collective on a group that it is not in", "call a collective on a group that they are not in"),
+		ranksThat(outsiders, "is not in the group that it calls", "are not in the group that they call")+" a collective on",
 		rankNames(outsiders)+": "+c.describe(mesh, outsiders[0], 0))
 }
 
