@@ -176,7 +176,7 @@ func (b *Builder) ApplyAll(op *Op, attrs Attrs, declared []Type, in ...*Value) [
 	out := slices.Clone(b.emit(op, attrs, in, results).Out)
 	for i, r := range s.results {
 		for d, f := range r.factors {
-			if info := s.factors[f]; info.dirty && info.dim.padded(info.size) && !b.exact {
+			if info := s.factors[f]; (info.dirty || r.dirty) && info.dim.padded(info.size) && !b.exact {
 				out[i] = b.zeroPadding(out[i], d)
 			}
 		}

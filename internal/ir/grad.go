@@ -105,7 +105,7 @@ func (t *tape) back(n *Node) {
 	// peers their gradients.
 	owed := len(b.manual) > 0 && n.Op.Class == Collective && n.Op != Barrier && n.ID >= b.gradStart
 	if t.inner[n.ID] || n.Op == Detach ||
-		!t.peersExpect(n) && (!slices.Contains(wanted, true) || !reached && !(owed && t.isActive(n.Out[0]))) {
+		!t.peersExpect(n) && (!slices.Contains(wanted, true) || !reached && (!owed || !t.isActive(n.Out[0]))) {
 		return
 	}
 	switch {

@@ -22,6 +22,9 @@ func init() {
 		Grad: func(b *Builder, n *Node, dOut []*Value, wanted []bool) []*Value {
 			x, w, dy := n.In[0], n.In[1], b.Cast(dOut[0], n.In[0].Type.DType)
 			grads := make([]*Value, 2)
+			for _, added := range n.In[2:] {
+				grads = append(grads, b.unbroadcast(dOut[0], added.Type.Shape))
+			}
 			if wanted[0] {
 				grads[0] = b.Apply(MatMul, Attrs{}, dy, b.Flip(w))
 			}
@@ -72,7 +75,7 @@ func init() {
 			s.addend(2)
 		},
 		Grad: func(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
-			return []*Value{nil, b.Cast(b.Apply(Gather, Attrs{}, n.In[0], dOut[0]), n.In[1].Type.DType)}
+			return []*Value{nil, b.Cast(b.Apply(Gather, Attrs{}, n.In[0], dOut[0]), n.In[1].Type.DType), dOut[0]}[:len(n.In)]
 		},
 		Bytes: func(n *Node) float64 {
 			touched := float64(n.In[1].Bytes() + 2*n.In[1].Elements()*n.Out[0].Type.DType.Size())
@@ -85,7 +88,7 @@ func init() {
 
 func matMulMeta(s *Signature) {
 	rank := len(s.In[0].Shape)
-	s.requireFloat(0)
+	s.requireFloat()
 	s.requireDType(s.In[0].DType, 1)
 	s.require(rank >= 2, "it needs matrices")
 	batch, f := s.free(rank-2), s.free(3)
@@ -102,6 +105,8 @@ func matMulMeta(s *Signature) {
 	s.addend(3)
 	s.requireDType(dtype, 2)
 	s.operand(2, n)
+	s.addsOnce()
+	s.dirties(with(batch, m)...)
 }
 
 func isFlip(n *Node) bool {
@@ -133,9 +138,10 @@ func foldMeta(s *Signature) {
 	}
 	s.operand(0, in...)
 	s.result(s.outputDType(s.In[0].DType), with(in[:dims[0]], in[dims[0]+len(dims):]...)...)
-	if reducer == Sum {
+	switch reducer {
+	case Sum:
 		s.linear = []uint64{1}
-	} else if reducer == Prod {
+	case Prod:
 		s.dirties(in...)
 	}
 }

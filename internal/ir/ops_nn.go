@@ -58,7 +58,7 @@ func init() {
 
 	Rotary.Def = Def{Operands: exactly(3), Attrs: attrs(attrInverse), Overwrites: overwritesFirst,
 		Meta: func(s *Signature) {
-			s.requireFloat(0)
+			s.requireFloat()
 			s.requireDType(Wide(s.In[0].DType), 1, 2)
 			x := append(s.free(3), s.whole(0))
 			s.operand(0, x...)
@@ -82,6 +82,7 @@ func init() {
 			s.result(s.In[0].DType, q...)
 			s.result(Wide(s.In[0].DType), rows...)
 			s.dirties(q[3])
+			s.results[1].dirty = true
 		},
 		Grad: func(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
 			return b.ApplyAll(AttentionGrad, n.Attrs, nil, n.In[0], n.In[1], n.In[2], n.Out[0], n.Out[1], dOut[0])
@@ -126,7 +127,7 @@ func init() {
 }
 
 func normOperands(s *Signature) (x []factor, width factor) {
-	s.requireFloat(0)
+	s.requireFloat()
 	s.requireDim(0, 0)
 	s.requireDType(s.In[0].DType, 1)
 	width = s.whole(0)
@@ -140,7 +141,7 @@ func normOperands(s *Signature) (x []factor, width factor) {
 }
 
 func attentionOperands(s *Signature) (q, kv, rows []factor) {
-	s.requireFloat(0)
+	s.requireFloat()
 	s.requireDType(s.In[0].DType, 1, 2)
 	f, seq, size := s.free(3), s.whole(0), s.whole(0)
 	batch, heads, group := f[0], f[1], f[2]
@@ -161,7 +162,7 @@ func attentionProduct(n *Node) float64 {
 }
 
 func logitOperands(s *Signature) (tokens, classes factor) {
-	s.requireFloat(0)
+	s.requireFloat()
 	s.requireIndex(1)
 	f := s.free(2)
 	s.operand(0, f...)

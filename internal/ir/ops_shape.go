@@ -142,7 +142,14 @@ func relabelGrad(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
 	t := from
 	t.Partial = dy.Type.Partial.Minus(from.Spread())
 	t.Varying = from.Varying.Union(dy.Type.Varying.Minus(from.Sharded()))
-	return []*Value{b.Relabel(dy, t)}
+	dx := b.Relabel(dy, t)
+	for d, dim := range from.Dims {
+		// Padding that was opened to view has been given a gradient like any other element.
+		if dim.padded(from.Shape[d]) && (!dim.Equal(to.Dim(d)) || from.Shape[d] != to.Shape[d]) {
+			dx = b.zeroPadding(dx, d)
+		}
+	}
+	return []*Value{dx}
 }
 
 // Iotas is 0, 1, ... n-1.

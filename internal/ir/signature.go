@@ -16,6 +16,7 @@ type factorInfo struct {
 type result struct {
 	dtype   DType
 	factors []factor
+	dirty   bool // the op may write non-zeros into any of this result's padding
 }
 
 // A Signature is what a meta rule fills in: which factors each operand and result is made of.
@@ -44,8 +45,8 @@ func (s *Signature) require(ok bool, format string, args ...any) {
 	}
 }
 
-func (s *Signature) requireFloat(i int) {
-	s.require(s.In[i].DType.IsFloat(), "operand %d must be floating-point", i+1)
+func (s *Signature) requireFloat() {
+	s.require(s.In[0].DType.IsFloat(), "operand 1 must be floating-point")
 }
 
 func (s *Signature) requireIndex(i int) {
@@ -117,7 +118,7 @@ func (s *Signature) operand(i int, factors ...factor) {
 
 // result adds a result made of the given factors.
 func (s *Signature) result(dtype DType, factors ...factor) {
-	s.results = append(s.results, result{dtype, factors})
+	s.results = append(s.results, result{dtype: dtype, factors: factors})
 }
 
 // addend describes the optional last operand that is added to the first result.
@@ -129,7 +130,15 @@ func (s *Signature) addend(own int) {
 	if s.Attrs.Addend {
 		s.requireDType(s.results[0].dtype, own-1)
 		s.operand(own-1, s.results[0].factors...)
-		s.linear = nil
+		s.addsOnce()
+	}
+}
+
+// addsOnce keeps the first result from being a partial sum, to whose every term the op would add.
+func (s *Signature) addsOnce() {
+	s.linear = nil
+	for f := range s.factors {
+		s.factors[f].fixed = s.factors[f].fixed || !slices.Contains(s.results[0].factors, factor(f))
 	}
 }
 
