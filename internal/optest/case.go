@@ -25,12 +25,13 @@ type Case struct {
 	build    func(b *tracer, x []*ir.Value) []*ir.Value
 	want     func(e env) []tensor
 	perRank  bool // every rank has operands of its own
-	whole    bool // the attributes are those that only passes set, after layouts are settled
+	whole    bool // operands arrive replicated, and the case lays them out itself
 }
 
 // Cases is the table.
 func Cases() []Case {
-	return slices.Concat(elementwiseCases(), leafCases(), shapeCases(), linearCases(), nnCases(), collectiveCases())
+	return slices.Concat(elementwiseCases(), leafCases(), shapeCases(), linearCases(), nnCases(), collectiveCases(),
+		chainCases())
 }
 
 // The sets of dtypes that ops allow.
@@ -71,8 +72,11 @@ func (o operand) between(least, most float64) operand {
 }
 
 // distinct avoids ties among three, where finite differences do not give the gradient of a maximum.
+// It skips zero, which padding holds.
 func (o operand) distinct() operand {
-	o.draw = func(_ *rand.Rand, d ir.DType, serial int) float64 { return quantize(d, float64(serial*47%127-63)*grid) }
+	o.draw = func(_ *rand.Rand, d ir.DType, serial int) float64 {
+		return quantize(d, float64(1+serial*47%61)*float64(1-serial%2*2)*grid)
+	}
 	return o
 }
 

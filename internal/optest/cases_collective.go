@@ -37,6 +37,11 @@ func collectiveCases() []Case {
 		for _, op := range []*ir.Op{ir.AllGather, ir.AllToAll, ir.Broadcast, ir.Barrier} {
 			cases = append(cases, collectiveCase(op, ir.Sum, t, anyDType))
 		}
+		if len(t.axes) == 1 {
+			cases = append(cases, laidOutCase(ir.AllGather, ir.Sum, t, anyDType), laidOutCase(ir.AllToAll, ir.Sum, t, anyDType),
+				laidOutCase(ir.AllReduce, ir.Sum, t, numbers), laidOutCase(ir.AllReduce, ir.Max, t, anyDType),
+				laidOutCase(ir.ReduceScatter, ir.Sum, t, numbers), laidOutCase(ir.Broadcast, ir.Sum, t, anyDType))
+		}
 		for _, op := range []*ir.Op{ir.AllReduce, ir.ReduceScatter, ir.Reduce} {
 			for _, r := range []ir.Reducer{ir.Sum, ir.Max, ir.Min, ir.Prod} {
 				cases = append(cases, collectiveCase(op, r, t, dtypesFor(r)))
@@ -74,17 +79,40 @@ func collectiveCase(op *ir.Op, r ir.Reducer, t team, dtypes []ir.DType) Case {
 			if members == nil || op == ir.Barrier {
 				return e.x
 			}
-			return one(e.collected(op, r, members, 0, 1))
+			return one(e.collected(op, r, members, 1, e.operands[0].of))
 		}}
 }
 
-// collected is what a rank gets from a collective on an operand, along a dimension, rooted at member 1.
-func (e env) collected(op *ir.Op, r ir.Reducer, members []int, operand, dim int) tensor {
-	x, n, me := e.x[operand], int64(len(members)), int64(slices.Index(members, e.rank))
+// laidOutCase holds that a collective acts on what each rank holds, whatever the layout says.
+func laidOutCase(op *ir.Op, r ir.Reducer, t team, dtypes []ir.DType) Case {
+	return Case{Name: fmt.Sprint(op.Name, " ", r, " of any layout ", t), DTypes: dtypes, Mesh: sixRanks,
+		operands: one(termsFor(r, 3, 36)),
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			held, attrs := b.layout(b.setup.DType, 3, 36), ir.Attrs{Reducer: r, Group: ir.Group{Axes: b.Axes(t.axes...)}}
+			held.Varying = b.varying
+			b.held = held.WithDim(1, ir.Dim{Parts: held.Dim(1).Parts})
+			if op == ir.Broadcast {
+				attrs.Root = 1
+			}
+			y := b.Collective(op, attrs, 1, b.Reshard(x[0], b.held))
+			return one(b.Relabel(y, ir.Type{DType: y.Type.DType, Shape: y.Local, Varying: b.Mesh().All()}))
+		},
+		want: func(e env) []tensor {
+			return one(e.collected(op, r, t.of(e.rank), 1, func(rank int) tensor { return e.operands[0].of(rank).on(e.held, rank) }))
+		}}
+}
+
+// collected is what a rank gets from a collective along a dimension, rooted at member 1.
+func (e env) collected(op *ir.Op, r ir.Reducer, members []int, dim int, operandOf func(rank int) tensor) tensor {
+	var operands []tensor
+	for _, rank := range members {
+		operands = append(operands, operandOf(rank))
+	}
+	x, n, me := operands[0], int64(len(members)), int64(slices.Index(members, e.rank))
 	size := x.shape[dim]
 	chunk := size / n
 	from := func(member int64, i []int64, position int64) float64 {
-		return e.operands[operand].of(members[member]).at(replaced(i, dim, position)...)
+		return operands[member].at(replaced(i, dim, position)...)
 	}
 	combined := func(i []int64, position int64) float64 {
 		terms := make([]float64, n)
@@ -122,7 +150,9 @@ func bucketCases() []Case {
 			want: func(e env) []tensor {
 				first := e.rank / 3 * 3
 				members := []int{first, first + 1, first + 2}
-				return []tensor{e.collected(op, ir.Sum, members, 0, 0), e.collected(op, ir.Sum, members, 1, 0)}
+				return []tensor{
+					e.collected(op, ir.Sum, members, 0, e.operands[0].of), e.collected(op, ir.Sum, members, 0, e.operands[1].of),
+				}
 			}}
 		if op == ir.AllGather {
 			c.DTypes = anyDType

@@ -39,6 +39,13 @@ func leafCases() []Case {
 			want: func(e env) []tensor {
 				return one(e.drawn(-1, ir.NameSalt("drawn"), 0, func(bits uint64) float64 { return 1 + ir.StandardNormal(bits)/2 }))
 			}},
+		{Name: "random per rank", DTypes: floats,
+			build: func(b *tracer, _ []*ir.Value) []*ir.Value {
+				b.held = b.layout(b.setup.DType, 3, 5)
+				b.held.Varying = b.someOf(b.held, 1)
+				return one(b.Draw(b.held, ir.Attrs{}))
+			},
+			want: func(e env) []tensor { return one(e.drawn(steps-1, 1, 0, ir.Uniform)) }},
 		randomCase("random uniform", ir.Attrs{}, ir.Uniform),
 		randomCase("random normal", ir.Attrs{Normal: true, Mean: -1, Std: 2},
 			func(bits uint64) float64 { return 2*ir.StandardNormal(bits) - 1 }),
@@ -53,7 +60,7 @@ func leafCases() []Case {
 			}})
 	}
 	for count := int64(1); count <= 6; count++ {
-		cases = append(cases, loopCase(count))
+		cases = append(cases, loopCase(count), microBatchCase(count))
 	}
 	return cases
 }
@@ -68,9 +75,9 @@ func randomCase(name string, attrs ir.Attrs, value func(bits uint64) float64) Ca
 		want: func(e env) []tensor { return one(e.drawn(steps-1, salt, trip, value)) }}
 }
 
-// drawn is a random [3, 5] tensor that all ranks share.
+// drawn is a random [3, 5] tensor.
 func (e env) drawn(step int64, salt uint64, trip int64, value func(bits uint64) float64) tensor {
-	key, salt := ir.StepKey(e.setup.Seed, step), ir.Mix(ir.Mix(salt)+ir.RandomIncrement)
+	key, salt := ir.StepKey(e.setup.Seed, step), ir.Mix(ir.Mix(salt)+uint64(e.held.Varying.Coord(e.rank)+1)*ir.RandomIncrement)
 	return tabulate(e.setup.DType, []int64{3, 5}, func(i []int64) float64 {
 		return value(ir.RandomBits(key, salt, uint64((trip*3+i[0])*5+i[1])))
 	})
@@ -91,5 +98,30 @@ func loopCase(count int64) Case {
 				x.like(func(i []int64) float64 { return float64(count) * x.at(i...) }),
 				{ir.I64, nil, one(indices)},
 			}
+		}}
+}
+
+// microBatchCase sums gradients that are taken inside the loop, each on fresh random data. The weights
+// pass through an op that stands before it.
+func microBatchCase(count int64) Case {
+	return Case{Name: fmt.Sprint("gradients in a loop of ", count), DTypes: floats, operands: one(data(5, 4).noGrad()),
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			weights, batch := b.Apply(ir.Neg, ir.Attrs{}, x[0]), b.layout(b.setup.DType, 3, 5)
+			return b.Loop(count, func(*ir.Value) []*ir.Value {
+				y := b.Apply(ir.MatMul, ir.Attrs{}, b.Draw(batch, ir.Attrs{}), weights)
+				return b.Grad(b.Reduce(y, ir.SumSquares, ir.Iotas(2)), x)
+			})
+		},
+		want: func(e env) []tensor {
+			x, total := e.x[0], zeros(e.setup.DType, 5, 4)
+			for trip := range count {
+				batch := e.drawn(steps-1, 1, trip, ir.Uniform)
+				for flat, i := range positions(x.shape) {
+					total.values[flat] += sum(3, func(row int64) float64 {
+						return 2 * batch.at(row, i[0]) * sum(5, func(k int64) float64 { return batch.at(row, k) * x.at(k, i[1]) })
+					})
+				}
+			}
+			return one(total)
 		}}
 }

@@ -52,10 +52,7 @@ func linearCases() []Case {
 const widened = ir.F32
 
 func matMulCase(variant string, attrs ir.Attrs, operands ...operand) Case {
-	c := Case{Name: "matmul " + variant, DTypes: floats, operands: operands, whole: attrs.Bias || attrs.Addend}
-	for i := range operands {
-		operands[i].fixed = c.whole
-	}
+	c := Case{Name: "matmul " + variant, DTypes: floats, operands: operands}
 	resultDType := func(d ir.DType) ir.DType {
 		if attrs.DType == widened {
 			return ir.Wide(d)
@@ -166,7 +163,7 @@ func gatherCase(index ir.DType, shape []int64, table ...int64) Case {
 func scatterCase(index ir.DType, addend bool) Case {
 	c := Case{Name: "scatter", DTypes: numbers, operands: []operand{indices(index, -1, 5, 3, 4), data(3, 4, 3)}}
 	if addend {
-		c.Name, c.whole, c.operands = "scatter addend", true, []operand{c.operands[0], c.operands[1].noGrad(), data(5, 3).wide().noGrad()}
+		c.Name, c.operands = "scatter addend", append(c.operands, data(5, 3).wide())
 	}
 	c.build = func(b *tracer, x []*ir.Value) []*ir.Value {
 		table := b.layout(ir.Wide(b.setup.DType), 5, 3).WithDim(1, ir.Dim{})

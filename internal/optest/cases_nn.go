@@ -17,6 +17,7 @@ func nnCases() []Case {
 		normGradCase(),
 		rotaryCase(false), rotaryCase(true),
 		attentionCase(false, 3, 4, 2, 3, 2), attentionCase(true, 2, 5, 3, 1, 8), attentionCase(true, 1, 37, 1, 2, 2),
+		attentionRowsCase(),
 		crossEntropyCase(ir.I32, 5, 7), crossEntropyCase(ir.I64, 4, 2),
 	}
 }
@@ -93,7 +94,23 @@ func rotaryCase(inverse bool) Case {
 		}}
 }
 
-// attentionCase leaves out the log-sum-exp, which serves the gradient alone and is tested through it.
+// attentionRowsCase is about the log-sum-exp, which has no gradient.
+func attentionRowsCase() Case {
+	kv := data(3, 4, 2, 2).noGrad()
+	return Case{Name: "attention log-sum-exp", DTypes: floats, operands: []operand{data(3, 4, 2, 3, 2).noGrad(), kv, kv},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			return b.ApplyAll(ir.Attention, ir.Attrs{Scale: 0.5, Causal: true}, nil, x...)[1:]
+		},
+		want: func(e env) []tensor {
+			q, k := e.x[0], e.x[1]
+			return one(tabulate(ir.Wide(q.dtype), []int64{3, 2, 3, 4}, func(i []int64) float64 {
+				return math.Log(sum(i[3]+1, func(j int64) float64 {
+					return math.Exp(sum(2, func(d int64) float64 { return q.at(i[0], i[3], i[1], i[2], d) * k.at(i[0], j, i[1], d) }) / 2)
+				}))
+			}))
+		}}
+}
+
 func attentionCase(causal bool, batch, seq, heads, group, size int64) Case {
 	const scale = 0.375
 	q, kv := data(batch, seq, heads, group, size), data(batch, seq, heads, size)

@@ -56,8 +56,8 @@ func (t *Trial) collect(s *session.Session, name string) (spread, error) {
 	whole, seen := spread{varying, make([]tensor, varying.Size())}, make([][]bool, varying.Size())
 	for rank := range t.setup.Mesh.Ranks() {
 		typ, coord := t.typeOf(name, rank), varying.Coord(rank)
-		fail := func(format string, args ...any) (spread, error) {
-			return spread{}, fmt.Errorf("%s is %s, but rank %d %s", name, t.setup.Mesh.Format(typ), rank, fmt.Sprintf(format, args...))
+		fail := func(format string, args ...any) error {
+			return fmt.Errorf("%s is %s, but rank %d %s", name, t.setup.Mesh.Format(typ), rank, fmt.Sprintf(format, args...))
 		}
 		if seen[coord] == nil {
 			whole.copies[coord], seen[coord] = zeros(typ.DType, typ.Shape...), make([]bool, ir.Product(typ.Shape))
@@ -68,15 +68,15 @@ func (t *Trial) collect(s *session.Session, name string) (spread, error) {
 		}
 		local, values := element.Decode[float64](typ.DType, memory), whole.copies[coord].values
 		if int64(len(local)) != ir.Product(typ.LocalShape()) {
-			return fail("holds %d elements", len(local))
+			return spread{}, fail("holds %d elements", len(local))
 		}
 		for at, global := range share(typ, rank) {
 			switch {
 			case global < 0 && local[at] != 0:
-				return fail("has %v in its padding", local[at])
+				return spread{}, fail("has %v in its padding", local[at])
 			case global < 0:
 			case seen[coord][global] && !within(local[at], values[global], 0):
-				return fail("has %v where another has %v", local[at], values[global])
+				return spread{}, fail("has %v where another has %v", local[at], values[global])
 			default:
 				values[global], seen[coord][global] = local[at], true
 			}

@@ -3,6 +3,7 @@ package optest
 import (
 	"context"
 	"flag"
+	"runtime/debug"
 	"slices"
 	"testing"
 	"time"
@@ -26,12 +27,22 @@ var meshes = []ir.Mesh{
 	{{Name: "a", Size: 6}},
 }
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+// Seeds take turns at these, so that a fault in an op is not hidden, or a fault in a pass missed.
+var compileOptions = []compile.Options{
+	{},
+	{Disable: []string{"simplify", "cse", "fuse", "bucket", "overlap"}},
+	{Force: []string{"split-matmul", "bucket"}},
+}
+
+func TestMain(m *testing.M) {
+	debug.SetGCPercent(800) // thousands of tiny jobs otherwise spend a third of their time collecting
+	goleak.VerifyTestMain(m)
+}
 
 func runOnHost(t require.TestingT, c Case, s Setup) {
 	trial, err := c.Trial(s)
 	require.NoError(t, err, "%+v", s)
-	plan, err := compile.Job(trial.Job, compile.Options{})
+	plan, err := compile.Job(trial.Job, compileOptions[s.Seed%uint64(len(compileOptions))])
 	require.NoError(t, err, "%v", trial)
 	ranks, err := host.Open(plan, host.Options{})
 	require.NoError(t, err, "%v", trial)

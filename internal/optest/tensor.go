@@ -106,3 +106,14 @@ func share(t ir.Type, rank int) iter.Seq2[int, int64] {
 		}
 	}
 }
+
+// on is what a rank holds of the tensor under a layout.
+func (t tensor) on(layout ir.Type, rank int) tensor {
+	held := zeros(t.dtype, layout.LocalShape()...)
+	for local, global := range share(layout, rank) {
+		if global >= 0 {
+			held.values[local] = t.values[global]
+		}
+	}
+	return held
+}

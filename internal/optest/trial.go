@@ -40,6 +40,7 @@ type Trial struct {
 	results  int
 	graded   []int          // the operands whose gradient is an output
 	weights  map[int]spread // by result, for those in the loss
+	held     ir.Type        // the layout that a case chose, where its formula depends on it
 	losses   ir.Axes        // on which the loss varies
 }
 
@@ -180,13 +181,7 @@ func (t *Trial) fill(s *session.Session, rank int) error {
 	var errs []error
 	set := func(name string, whole tensor) {
 		typ := t.typeOf(name, rank)
-		local := make([]float64, ir.Product(typ.LocalShape()))
-		for at, global := range share(typ, rank) {
-			if global >= 0 {
-				local[at] = whole.values[global]
-			}
-		}
-		errs = append(errs, s.SetOn(rank, name, element.Encode(typ.DType, local)))
+		errs = append(errs, s.SetOn(rank, name, element.Encode(typ.DType, whole.on(typ, rank).values)))
 	}
 	for i, x := range t.operands {
 		set(operandName(i), t.term(x.of(rank), t.types[i].Partial, rank))

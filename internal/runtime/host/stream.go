@@ -9,7 +9,7 @@ import (
 )
 
 // queueDepth is how far launching may run ahead of a stream.
-const queueDepth = 1024
+const queueDepth = 256
 
 // An instruction is an Instr bound to one rank's arena.
 type instruction struct {
