@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"sync"
 
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
 	"github.com/lockstep-ml/lockstep/internal/runtime/cuda/kernels"
@@ -42,7 +43,12 @@ type gpu struct {
 	context      driver.Context
 	major, minor int
 	target       kernels.Target
+	// capturing is shared by the context's ranks. Closing a library's handle synchronises the whole
+	// context, which would ruin another rank's capture.
+	capturing *sync.Mutex
 }
+
+var captureLocks memo[driver.Context, *sync.Mutex]
 
 func openGPU(o Options) (gpu, error) {
 	g := gpu{context: driver.Context(o.Context), target: kernels.Target{Rank: o.Rank}}
@@ -52,6 +58,7 @@ func openGPU(o Options) (gpu, error) {
 			return g, err
 		}
 	}
+	g.capturing, _ = captureLocks.get(g.context, func() (*sync.Mutex, error) { return new(sync.Mutex), nil })
 	err := g.do(func() error {
 		device, err := driver.CurrentDevice()
 		if err != nil {

@@ -105,7 +105,11 @@ func (r *Rank) Write(offset int64, data []byte) error {
 		}
 		pinned := m.staging.Bytes[m.staged:][:len(data)]
 		m.staged += copy(pinned, data)
-		return r.watched(context.Background(), func() error { return r.compute().CopyToDevice(m.address(offset), pinned) })
+		send := func(context.Context) error { return r.compute().CopyToDevice(m.address(offset), pinned) }
+		if r.progress.pending() == nil { // then no peer can hold it up
+			return send(context.Background())
+		}
+		return r.watched(context.Background(), send)
 	})
 }
 

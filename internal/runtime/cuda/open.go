@@ -35,21 +35,19 @@ func Open(ctx context.Context, plan *lower.Plan, o Options) (*Rank, error) {
 }
 
 func (r *Rank) open(ctx context.Context) error {
-	for _, step := range []func() error{
-		r.allocate,
-		r.createStreams,
-		r.createEvents,
-		r.createProgress,
-		func() error { return r.bind(ctx) },
-		func() error { return r.setup.Memset(r.memory.arena, 0, r.program.ArenaBytes) },
-		func() error { return r.setup.Synchronize() },
-		func() error { return r.watched(ctx, r.captureStep) },
-	} {
-		if err := step(); err != nil {
+	for _, create := range []func() error{r.allocate, r.createStreams, r.createEvents, r.createProgress} {
+		if err := create(); err != nil {
 			return err
 		}
 	}
-	return nil
+	if err := r.bind(ctx); err != nil {
+		return err
+	}
+	// Only now, because binding times matmuls in the arena.
+	if err := errors.Join(r.setup.Memset(r.memory.arena, 0, r.program.ArenaBytes), r.setup.Synchronize()); err != nil {
+		return err
+	}
+	return r.watched(ctx, r.captureStep)
 }
 
 func (r *Rank) createStreams() (err error) {
@@ -103,7 +101,7 @@ func (r *resources) newEvents(count int, create func() (driver.Event, error)) ([
 
 // captureStep goes in the order of the schedule, because NCCL connects peers on their first transfer
 // and that order is known not to deadlock.
-func (r *Rank) captureStep() error {
+func (r *Rank) captureStep(ctx context.Context) error {
 	for name := range r.options.Streams {
 		if name != r.program.Streams[lower.ComputeStream] {
 			return nil
@@ -111,7 +109,7 @@ func (r *Rank) captureStep() error {
 	}
 	for _, call := range r.program.Schedule {
 		if r.graphs[call.Block] == 0 {
-			if err := r.capture(call.Block); err != nil {
+			if err := errors.Join(context.Cause(ctx), r.capture(call.Block)); err != nil {
 				return err
 			}
 		}
@@ -120,6 +118,8 @@ func (r *Rank) captureStep() error {
 }
 
 func (r *Rank) capture(block int) error {
+	r.capturing.Lock()
+	defer r.capturing.Unlock()
 	streams := slices.Clone(r.streams)
 	streams[lower.ComputeStream] = r.setup
 	if err := r.setup.BeginCapture(); err != nil {

@@ -2,7 +2,6 @@ package cuda
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"time"
 
@@ -38,21 +37,16 @@ func (r *Rank) Profile(ctx context.Context) ([]Timing, error) {
 
 type profiler struct {
 	*Rank
-	clocks []driver.Event // a start and an end for each instruction of a block
 	totals map[*lower.Instr]time.Duration
 }
 
-func (p *profiler) step(ctx context.Context) (err error) {
-	var temporary resources
-	defer func() { err = errors.Join(err, temporary.release()) }()
-	longest := 0
+func (p *profiler) step(ctx context.Context) error {
 	for _, call := range p.program.Schedule {
-		longest = max(longest, len(p.actions[call.Block]))
-	}
-	if p.clocks, err = temporary.newEvents(2*longest, driver.NewTimingEvent); err != nil {
-		return err
-	}
-	for _, call := range p.program.Schedule {
+		more, err := p.owned.newEvents(max(2*len(p.actions[call.Block])-len(p.clocks), 0), driver.NewTimingEvent)
+		if err != nil {
+			return err
+		}
+		p.clocks = append(p.clocks, more...)
 		for range call.Times {
 			if err := p.block(ctx, call.Block); err != nil {
 				return err
@@ -71,7 +65,7 @@ func (p *profiler) block(ctx context.Context, block int) error {
 		}
 	}
 	p.progress.expect(lower.Call{Block: block, Times: 1})
-	if err := p.watched(ctx, func() error { return p.enqueue(block, p.streams, actions) }); err != nil {
+	if err := p.watched(ctx, func(context.Context) error { return p.enqueue(block, p.streams, actions) }); err != nil {
 		return err
 	}
 	if err := p.drain(ctx); err != nil {

@@ -11,11 +11,15 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/lockstep-ml/lockstep/internal/lower"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
 	"github.com/lockstep-ml/lockstep/internal/runtime/backend"
 )
+
+// abortTimeout bounds Close, since an aborted NCCL can stay stuck when much work was queued.
+const abortTimeout = 10 * time.Second
 
 var errClosed = errors.New("the rank is closed")
 
@@ -32,13 +36,15 @@ type Rank struct {
 	streams  []driver.Stream // indexed like Program.Streams
 	setup    driver.Stream   // for the work of Open, which must stay off the caller's streams
 	events   []driver.Event
+	clocks   []driver.Event     // for Profile: a start and an end for each instruction of a block
 	actions  [][]action         // by block and instruction
 	graphs   []driver.GraphExec // by block; 0 for one that is launched directly
 	network  network
 	progress progress
 
-	owned   resources
-	failure error // the first; nothing runs after it
+	enqueuing sync.WaitGroup // see watched
+	owned     resources
+	failure   error // the first; nothing runs after it
 }
 
 var _ backend.Rank = (*Rank)(nil)
@@ -84,7 +90,7 @@ func (r *Rank) Start(ctx context.Context, calls []lower.Call) error {
 			return err
 		}
 		r.progress.expect(calls...)
-		return r.watched(ctx, func() error {
+		return r.watched(ctx, func(ctx context.Context) error {
 			for _, call := range calls {
 				for range call.Times {
 					if err := errors.Join(context.Cause(ctx), r.call(call.Block)); err != nil {
@@ -129,24 +135,38 @@ func (r *Rank) Close() error {
 	}
 	failed := r.failure != nil
 	r.failure = errClosed
-	err := r.do(func() (err error) {
-		if r.progress.pending() != nil {
-			r.network.abort(r.gpu)
-		}
-		// An abort frees the streams at once, but like a close it ends only when the graphs are gone.
-		for _, graph := range r.graphs {
-			if graph != 0 {
-				err = errors.Join(err, graph.Destroy())
-			}
-		}
-		err = errors.Join(err, r.network.close())
-		for _, stream := range r.streams {
-			err = errors.Join(err, stream.Synchronize())
-		}
-		return errors.Join(err, r.owned.release())
-	})
-	if failed { // after a fault every call repeats the error, which has been reported
-		return nil
+	var expired <-chan time.Time
+	if len(r.network.comms) > 0 && (failed || r.progress.pending() != nil) {
+		r.network.abort(r.gpu)
+		expired = time.After(abortTimeout)
 	}
-	return err
+	result := make(chan error, 1)
+	go func() { result <- r.do(r.release) }()
+	select {
+	case <-expired:
+		return fmt.Errorf("rank %d: NCCL did not stop within %v; the GPU stays in use until the process ends",
+			r.options.Rank, abortTimeout)
+	case err := <-result:
+		if failed { // after a fault every call repeats the error, which has been reported
+			return nil
+		}
+		return err
+	}
+}
+
+func (r *Rank) release() (err error) {
+	r.enqueuing.Wait()
+	// An abort frees the streams at once, but like a close it ends only when the graphs are gone.
+	for _, graph := range r.graphs {
+		if graph != 0 {
+			err = errors.Join(err, graph.Destroy())
+		}
+	}
+	err = errors.Join(err, r.network.close())
+	for _, stream := range r.streams {
+		err = errors.Join(err, stream.Synchronize())
+	}
+	r.capturing.Lock()
+	defer r.capturing.Unlock()
+	return errors.Join(err, r.owned.release())
 }

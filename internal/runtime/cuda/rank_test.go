@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"context"
+	"os"
 	"slices"
 	"testing"
 	"time"
@@ -16,7 +17,12 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver/drivertest"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	if os.Getenv(rankVariable) != "" { // a rank that NCCL leaves stuck keeps its goroutines
+		os.Exit(m.Run())
+	}
+	goleak.VerifyTestMain(m)
+}
 
 func customOp(name string, kernel func(*ir.Node) ir.CUDAKernel) *ir.Op {
 	op, err := ir.RegisterCustom(name, &ir.Custom{CUDA: kernel,

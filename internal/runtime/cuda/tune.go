@@ -28,7 +28,7 @@ const (
 
 // tune times the algorithms of the products that weigh most in a step, until the budget is spent. It
 // works in the arena, which holds nothing yet.
-func (b *binder) tune(plans []*productPlan) (err error) {
+func (b *binder) tune(plans []*productPlan) error {
 	plans = slices.DeleteFunc(plans, func(p *productPlan) bool {
 		return p.Plan == nil || p.Candidates() == 1 || p.example.Node.Flops() < tuneLeastFlops
 	})
@@ -36,9 +36,7 @@ func (b *binder) tune(plans []*productPlan) (err error) {
 		return nil
 	}
 	slices.SortStableFunc(plans, func(p, q *productPlan) int { return cmp.Compare(q.stepFlops, p.stepFlops) })
-	var temporary resources
-	defer func() { err = errors.Join(err, temporary.release()) }()
-	clock, err := temporary.newEvents(2, driver.NewTimingEvent)
+	clock, err := b.owned.newEvents(2, driver.NewTimingEvent)
 	if err != nil {
 		return err
 	}

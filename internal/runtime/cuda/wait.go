@@ -14,7 +14,6 @@ const (
 	// A sleep can overshoot by a millisecond, which only a step longer than spinPeriod can afford.
 	spinPeriod    = time.Second
 	checkInterval = time.Millisecond
-	watchInterval = 10 * time.Millisecond
 )
 
 // Wait returns when the compute stream is idle, when something fails, or when no collective has ended
@@ -48,33 +47,25 @@ func (r *Rank) drain(ctx context.Context) error {
 	}
 }
 
-// watched runs f, which enqueues work. That blocks when NCCL connects a peer or the queue is full, so
-// on trouble another goroutine aborts the communicators to let it go.
-func (r *Rank) watched(ctx context.Context, f func() error) error {
+// watched runs f, which enqueues work. That blocks when NCCL connects a peer or the queue is full, and
+// after a peer's death it may never return, so f has a goroutine that the caller can leave behind.
+func (r *Rank) watched(ctx context.Context, f func(context.Context) error) error {
 	if len(r.network.comms) == 0 {
-		return f()
+		return f(ctx)
 	}
-	done, verdict := make(chan struct{}), make(chan error)
-	watcher := time.AfterFunc(watchInterval, func() { verdict <- r.watch(ctx, done) })
-	err := f()
-	if watcher.Stop() {
-		return err
-	}
-	close(done)
-	return cmp.Or(<-verdict, err)
-}
-
-func (r *Rank) watch(ctx context.Context, done <-chan struct{}) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	result := make(chan error, 1)
+	r.enqueuing.Go(func() { result <- r.do(func() error { return f(ctx) }) })
 	dog := watchdog{Rank: r, since: time.Now()}
 	for {
-		if err := dog.check(ctx); err != nil {
-			r.network.abort(r.gpu)
-			return err
-		}
 		select {
-		case <-done:
-			return nil
-		case <-time.After(watchInterval):
+		case err := <-result:
+			return err
+		case <-time.After(checkInterval):
+			if err := dog.check(ctx); err != nil {
+				return err
+			}
 		}
 	}
 }

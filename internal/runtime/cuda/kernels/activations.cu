@@ -1,7 +1,11 @@
 // The functions that the elementwise table names and CUDA lacks. All rest on one sigmoid, which in f32
 // takes two special-function instructions, so that activations stay bound by memory.
 
-INLINE f32 sigmoid(f32 x) { return __fdividef(1, 1 + quick_exp(-x)); }
+INLINE f32 sigmoid(f32 x) {
+  f32 reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1 + quick_exp(-x)));
+  return reciprocal;
+}
 INLINE f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
 
 template <class T> INLINE T silu_slope(T x) {
