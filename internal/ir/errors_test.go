@@ -65,7 +65,9 @@ func TestMistakesGetClearErrors(t *testing.T) {
 		"transpose: [0 0] is not an order of its dimensions (got f32[2, 3])": func(s *sketch) {
 			s.Transpose(s.f32(2, 3), []int{0, 0})
 		},
-		"slice: 2 elements from 2 are not within dimension 1 (got f32[2, 3])": func(s *sketch) { s.Slice(s.f32(2, 3), 1, 2, 2) },
+		"slice: 2 elements from 2 are not within dimension 1 (got f32[2, 3])": func(s *sketch) {
+			s.Slice(s.f32(2, 3), 1, 2, 2)
+		},
 		"concat: dimension 1 of operand 2 is 4 where 3 is needed (got f32[2, 3]; f32[2, 4])": func(s *sketch) {
 			s.do(ir.Concat, s.f32(2, 3), s.f32(2, 4))
 		},
@@ -88,7 +90,9 @@ func TestMistakesGetClearErrors(t *testing.T) {
 		"all_to_all: a dimension of 4 does not divide among 3 ranks (got f32[4])": func(s *sketch) {
 			s.Collective(ir.AllToAll, s.over("b"), 0, s.f32(4))
 		},
-		"all_gather: there is no dimension 1 (got f32[4])": func(s *sketch) { s.Collective(ir.AllGather, s.over("b"), 1, s.f32(4)) },
+		"all_gather: there is no dimension 1 (got f32[4])": func(s *sketch) {
+			s.Collective(ir.AllGather, s.over("b"), 1, s.f32(4))
+		},
 		"broadcast: root 3 is not in the group (got f32[4])": func(s *sketch) {
 			s.Collective(ir.Broadcast, ir.Attrs{Group: ir.Group{Ranks: []int{0, 1}}, Root: 3}, 0, s.f32(4))
 		},
@@ -105,11 +109,13 @@ func TestMistakesGetClearErrors(t *testing.T) {
 		"reshard: f32[2] varying(a) is per-rank data over a": func(s *sketch) {
 			s.Reshard(s.Localize(s.f32(2), s.Axes("a")), ir.Type{})
 		},
-		`update "w": the new value differs between the ranks of a but the state does not; is a gradient unreduced?`: func(s *sketch) {
+		`update "w": the new value differs between the ranks of a but the state does not`: func(s *sketch) {
 			s.Update("w", s.Localize(s.Declare(ir.State, ir.Attrs{Name: "w"}, ir.Type{DType: ir.F32}), s.Axes("a")))
 		},
 		"grad: the loss must be a floating-point scalar, not f32[2]": func(s *sketch) { s.Grad(s.f32(2), nil) },
-		"grad: i32[2] has no gradient":                               func(s *sketch) { s.Grad(s.f32(), []*ir.Value{s.of(ir.I32, 2)}) },
+		"grad: i32[2] has no gradient": func(s *sketch) {
+			s.Grad(s.f32(), []*ir.Value{s.of(ir.I32, 2)})
+		},
 		"there is no gradient through a loop": func(s *sketch) {
 			x := []*ir.Value{s.f32()}
 			s.Grad(s.Loop(4, func(*ir.Value) []*ir.Value { return x })[0], x)
@@ -135,7 +141,8 @@ func TestNoOperandsMakeAnOpPanic(t *testing.T) {
 				types[i] = types[i-1]
 				continue
 			}
-			types[i] = ir.Type{DType: dtypes.Draw(t, "dtype"), Shape: rapid.SliceOfN(rapid.Int64Range(1, 3), 0, 5).Draw(t, "shape")}
+			types[i] = ir.Type{DType: dtypes.Draw(t, "dtype"),
+				Shape: rapid.SliceOfN(rapid.Int64Range(1, 3), 0, 5).Draw(t, "shape")}
 			if d := small.Draw(t, "sharded"); d >= 0 && d < len(types[i].Shape) {
 				types[i] = types[i].WithDim(d, ir.Dim{Parts: []ir.Part{twoByThree.AxisPart(i % 2)}})
 			}

@@ -52,7 +52,9 @@ func TestLayoutsAndTheCollectivesTheyTake(t *testing.T) {
 			"f32[12, 12@b]", []string{"all_to_all b"}},
 		{"sharding a replica", func(s *sketch) *ir.Value { return s.Reshard(s.on("", ""), s.square("a", "b")) },
 			"f32[12@a, 12@b]", nil},
-		{"a reshape keeps contiguous shards", func(s *sketch) *ir.Value { return s.Reshape(s.on("a", "b"), []int64{2, 6, 3, 4}) },
+		{"a reshape keeps contiguous shards", func(s *sketch) *ir.Value {
+			return s.Reshape(s.on("a", "b"), []int64{2, 6, 3, 4})
+		},
 			"f32[2@a, 6, 3@b, 4]", nil},
 		{"a reshape gathers the others", func(s *sketch) *ir.Value { return s.Reshape(s.on("a", "b"), []int64{144}) },
 			"f32[144@a]", []string{"all_gather b"}},

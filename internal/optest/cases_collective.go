@@ -98,7 +98,9 @@ func laidOutCase(op *ir.Op, r ir.Reducer, t team, dtypes []ir.DType) Case {
 			return one(b.Relabel(y, ir.Type{DType: y.Type.DType, Shape: y.Local, Varying: b.Mesh().All()}))
 		},
 		want: func(e env) []tensor {
-			return one(e.collected(op, r, t.of(e.rank), 1, func(rank int) tensor { return e.operands[0].of(rank).on(e.held, rank) }))
+			return one(e.collected(op, r, t.of(e.rank), 1, func(rank int) tensor {
+				return e.operands[0].of(rank).on(e.held, rank)
+			}))
 		}}
 }
 
@@ -123,7 +125,9 @@ func (e env) collected(op *ir.Op, r ir.Reducer, members []int, dim int, operandO
 	}
 	switch op {
 	case ir.AllGather:
-		return tabulate(x.dtype, replaced(x.shape, dim, n*size), func(i []int64) float64 { return from(i[dim]/size, i, i[dim]%size) })
+		return tabulate(x.dtype, replaced(x.shape, dim, n*size), func(i []int64) float64 {
+			return from(i[dim]/size, i, i[dim]%size)
+		})
 	case ir.ReduceScatter:
 		return tabulate(x.dtype, replaced(x.shape, dim, chunk), func(i []int64) float64 { return combined(i, me*chunk+i[dim]) })
 	case ir.AllToAll:
@@ -151,7 +155,8 @@ func bucketCases() []Case {
 				first := e.rank / 3 * 3
 				members := []int{first, first + 1, first + 2}
 				return []tensor{
-					e.collected(op, ir.Sum, members, 0, e.operands[0].of), e.collected(op, ir.Sum, members, 0, e.operands[1].of),
+					e.collected(op, ir.Sum, members, 0, e.operands[0].of),
+					e.collected(op, ir.Sum, members, 0, e.operands[1].of),
 				}
 			}}
 		if op == ir.AllGather {
@@ -165,7 +170,8 @@ func bucketCases() []Case {
 func transferCases() []Case {
 	return []Case{
 		// Two transfers take the same way, so they must match in order, and one goes to the rank itself.
-		{Name: "exchange", DTypes: anyDType, Mesh: sixRanks, perRank: true, operands: []operand{data(2, 3), data(2, 3), data(4)},
+		{Name: "exchange", DTypes: anyDType, Mesh: sixRanks, perRank: true,
+			operands: []operand{data(2, 3), data(2, 3), data(4)},
 			build: func(b *tracer, x []*ir.Value) []*ir.Value {
 				along := func(offset int) ir.Peer { return ir.Peer{Along: b.Part("b"), Offset: offset} }
 				peers := ir.Attrs{To: []ir.Peer{along(1), along(1), along(0)}, From: []ir.Peer{along(-1), along(-1), along(0)}}

@@ -13,7 +13,8 @@ func leafCases() []Case {
 			build: func(_ *tracer, x []*ir.Value) []*ir.Value { return x }},
 		{Name: "const", DTypes: anyDType,
 			build: func(b *tracer, _ []*ir.Value) []*ir.Value {
-				return one(b.Declare(ir.Const, ir.Attrs{Values: constants}, ir.Type{DType: b.setup.DType, Shape: []int64{2, 3}}))
+				return one(b.Declare(ir.Const, ir.Attrs{Values: constants},
+					ir.Type{DType: b.setup.DType, Shape: []int64{2, 3}}))
 			},
 			want: func(e env) []tensor { return one(tensor{e.setup.DType, []int64{2, 3}, constants}) }},
 		{Name: "full", DTypes: anyDType,
@@ -37,7 +38,9 @@ func leafCases() []Case {
 				return one(b.Declare(ir.State, ir.Attrs{Name: "drawn", Mean: 1, Std: 0.5}, b.layout(b.setup.DType, 3, 5)))
 			},
 			want: func(e env) []tensor {
-				return one(e.drawn(-1, ir.NameSalt("drawn"), 0, func(bits uint64) float64 { return 1 + ir.StandardNormal(bits)/2 }))
+				return one(e.drawn(-1, ir.NameSalt("drawn"), 0, func(bits uint64) float64 {
+					return 1 + ir.StandardNormal(bits)/2
+				}))
 			}},
 		{Name: "random per rank", DTypes: floats,
 			build: func(b *tracer, _ []*ir.Value) []*ir.Value {
@@ -70,7 +73,8 @@ func randomCase(name string, attrs ir.Attrs, value func(bits uint64) float64) Ca
 	attrs.Salt = salt
 	return Case{Name: name, DTypes: floats,
 		build: func(b *tracer, _ []*ir.Value) []*ir.Value {
-			return one(b.Declare(ir.Random, attrs, b.layout(b.setup.DType, 3, 5), b.Apply(ir.Key, ir.Attrs{}), b.Scalar(ir.I64, trip)))
+			key := b.Apply(ir.Key, ir.Attrs{})
+			return one(b.Declare(ir.Random, attrs, b.layout(b.setup.DType, 3, 5), key, b.Scalar(ir.I64, trip)))
 		},
 		want: func(e env) []tensor { return one(e.drawn(steps-1, salt, trip, value)) }}
 }
@@ -118,7 +122,9 @@ func microBatchCase(count int64) Case {
 				batch := e.drawn(steps-1, 1, trip, ir.Uniform)
 				for flat, i := range positions(x.shape) {
 					total.values[flat] += sum(3, func(row int64) float64 {
-						return 2 * batch.at(row, i[0]) * sum(5, func(k int64) float64 { return batch.at(row, k) * x.at(k, i[1]) })
+						return 2 * batch.at(row, i[0]) * sum(5, func(k int64) float64 {
+							return batch.at(row, k) * x.at(k, i[1])
+						})
 					})
 				}
 			}

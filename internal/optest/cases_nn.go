@@ -63,7 +63,8 @@ func normGradCase() Case {
 			return []tensor{
 				x.like(func(i []int64) float64 {
 					through := sum(width, func(j int64) float64 { return dy.at(i[0], j) * gain.at(j) * x.at(i[0], j) })
-					return e.x[3].at(i...) + dy.at(i...)*gain.at(i...)/rms(i[0]) - through*x.at(i...)/width/math.Pow(rms(i[0]), 3)
+					return e.x[3].at(i...) + dy.at(i...)*gain.at(i...)/rms(i[0]) -
+						through*x.at(i...)/width/math.Pow(rms(i[0]), 3)
 				}),
 				tabulate(wide, gain.shape, func(i []int64) float64 {
 					return sum(rows, func(r int64) float64 { return dy.at(r, i[0]) * x.at(r, i[0]) / rms(r) })
@@ -105,7 +106,9 @@ func attentionRowsCase() Case {
 			q, k := e.x[0], e.x[1]
 			return one(tabulate(ir.Wide(q.dtype), []int64{3, 2, 3, 4}, func(i []int64) float64 {
 				return math.Log(sum(i[3]+1, func(j int64) float64 {
-					return math.Exp(sum(2, func(d int64) float64 { return q.at(i[0], i[3], i[1], i[2], d) * k.at(i[0], j, i[1], d) }) / 2)
+					return math.Exp(sum(2, func(d int64) float64 {
+						return q.at(i[0], i[3], i[1], i[2], d) * k.at(i[0], j, i[1], d)
+					}) / 2)
 				}))
 			}))
 		}}
@@ -127,7 +130,9 @@ func attentionCase(causal bool, batch, seq, heads, group, size int64) Case {
 					visible = i[1] + 1
 				}
 				total := sum(visible, func(j int64) float64 {
-					weights[j] = math.Exp(scale * sum(size, func(d int64) float64 { return q.values[query+d] * k.values[key(j)+d] }))
+					weights[j] = math.Exp(scale * sum(size, func(d int64) float64 {
+						return q.values[query+d] * k.values[key(j)+d]
+					}))
 					return weights[j]
 				})
 				for d := range size {
@@ -145,7 +150,8 @@ func crossEntropyCase(index ir.DType, tokens, classes int64) Case {
 		operands: []operand{data(tokens, classes), indices(index, -1, int(classes), tokens)},
 		build: func(b *tracer, x []*ir.Value) []*ir.Value {
 			stats := b.ApplyAll(ir.LogitStats, ir.Attrs{}, nil, x...)
-			return []*ir.Value{b.Apply(ir.Log, ir.Attrs{}, b.Reduce(b.Apply(ir.Exp, ir.Attrs{}, stats[0]), ir.Sum, one(0))), stats[1]}
+			total := b.Reduce(b.Apply(ir.Exp, ir.Attrs{}, stats[0]), ir.Sum, one(0))
+			return []*ir.Value{b.Apply(ir.Log, ir.Attrs{}, total), stats[1]}
 		},
 		want: func(e env) []tensor {
 			logits, targets, wide := e.x[0], e.x[1], ir.Wide(e.setup.DType)
@@ -154,7 +160,9 @@ func crossEntropyCase(index ir.DType, tokens, classes int64) Case {
 					return math.Log(sum(classes, func(c int64) float64 { return math.Exp(logits.at(i[0], c)) }))
 				}),
 				tabulate(wide, targets.shape, func(i []int64) float64 {
-					return sum(classes, func(c int64) float64 { return truth(c == int64(targets.at(i...))) * logits.at(i[0], c) })
+					return sum(classes, func(c int64) float64 {
+						return truth(c == int64(targets.at(i...))) * logits.at(i[0], c)
+					})
 				}),
 			}
 		}}

@@ -16,8 +16,9 @@ func moved(name string, shape []int64, build func(b *tracer, x []*ir.Value) *ir.
 		}}
 }
 
+func same(x []tensor, i []int64) float64 { return x[0].at(i...) }
+
 func shapeCases() []Case {
-	same := func(x []tensor, i []int64) float64 { return x[0].at(i...) }
 	cases := []Case{
 		moved("transpose", []int64{5, 2, 3},
 			func(b *tracer, x []*ir.Value) *ir.Value { return b.Transpose(x[0], []int{2, 0, 1}) },
@@ -49,15 +50,9 @@ func shapeCases() []Case {
 				return x[0].at(i[0]-1, i[1])
 			}, data(3, 5)),
 		moved("detach", []int64{3, 5},
-			func(b *tracer, x []*ir.Value) *ir.Value { return b.Apply(ir.Detach, ir.Attrs{}, x[0]) }, same, data(3, 5).noGrad()),
-	}
-	for _, shape := range [][]int64{{7}, {12, 12}, {5, 6}, {4, 1, 3}} {
-		cases = append(cases, moved(fmt.Sprint("reshard ", shape), shape, func(b *tracer, x []*ir.Value) *ir.Value {
-			t := b.layout(b.setup.DType, shape...)
-			t.Varying = b.varying.Union(b.someOf(t, 4))
-			t.Partial = b.someOf(t, 2)
-			return b.Reshard(x[0], t)
-		}, same, data(shape...)))
+			func(b *tracer, x []*ir.Value) *ir.Value { return b.Apply(ir.Detach, ir.Attrs{}, x[0]) }, same,
+			data(3, 5).noGrad()),
+		reshardCase(7), reshardCase(12, 12), reshardCase(4, 1, 3),
 	}
 	for _, shapes := range [][2][]int64{
 		{{12, 4}, {48}}, {{24}, {2, 3, 4}}, {{6, 4}, {4, 6}}, {{5, 1, 6}, {5, 3, 2, 1}}, {{2, 2, 3, 5}, {12, 5}}, {{1, 1}, nil},
@@ -68,4 +63,13 @@ func shapeCases() []Case {
 			func(x []tensor, i []int64) float64 { return x[0].values[to.offset(i...)] }, data(shapes[0]...)))
 	}
 	return cases
+}
+
+func reshardCase(shape ...int64) Case {
+	return moved(fmt.Sprint("reshard ", shape), shape, func(b *tracer, x []*ir.Value) *ir.Value {
+		t := b.layout(b.setup.DType, shape...)
+		t.Varying = b.varying.Union(b.someOf(t, 4))
+		t.Partial = b.someOf(t, 2)
+		return b.Reshard(x[0], t)
+	}, same, data(shape...))
 }

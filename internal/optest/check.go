@@ -105,7 +105,8 @@ func (t *Trial) compare(got, want tensor) error {
 // one direction that moves them all.
 func (t *Trial) checkGradient(got, x spread, results []tensor) error {
 	first := x.copies[0]
-	if !slices.Equal(got.varying, x.varying) || got.copies[0].dtype != first.dtype || !slices.Equal(got.copies[0].shape, first.shape) {
+	if !slices.Equal(got.varying, x.varying) || got.copies[0].dtype != first.dtype ||
+		!slices.Equal(got.copies[0].shape, first.shape) {
 		return fmt.Errorf("it is %v%v varying on %v", got.copies[0].dtype, got.copies[0].shape, got.varying)
 	}
 	tolerance := max(differenceError, tolerances[first.dtype])

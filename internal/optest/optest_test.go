@@ -11,13 +11,15 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
+	"pgregory.net/rapid"
 
 	"github.com/lockstep-ml/lockstep/internal/compile"
+	"github.com/lockstep-ml/lockstep/internal/element"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/runtime/host"
 )
 
-var seeds = flag.Uint64("seeds", 12, "how many random layouts to try for each case")
+var seeds = flag.Uint64("seeds", 15, "how many random layouts to try for each case")
 
 var meshes = []ir.Mesh{
 	{{Name: "a", Size: 2}, {Name: "b", Size: 3}},
@@ -39,7 +41,9 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
-func runOnHost(t require.TestingT, c Case, s Setup) {
+func runOnHost(t require.TestingT, c Case, s Setup) { require.NoError(t, onHost(t, c, s)) }
+
+func onHost(t require.TestingT, c Case, s Setup) error {
 	trial, err := c.Trial(s)
 	require.NoError(t, err, "%+v", s)
 	plan, err := compile.Job(trial.Job, compileOptions[s.Seed%uint64(len(compileOptions))])
@@ -48,7 +52,7 @@ func runOnHost(t require.TestingT, c Case, s Setup) {
 	require.NoError(t, err, "%v", trial)
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
-	require.NoError(t, trial.Run(ctx, plan, ranks))
+	return trial.Run(ctx, plan, ranks)
 }
 
 func forEachCase(t *testing.T, test func(t *testing.T, c Case)) {
@@ -114,7 +118,62 @@ func TestTableCoversEveryOpAndGradient(t *testing.T) {
 		}
 	}
 	for _, op := range ir.Ops() {
-		assert.True(t, reached[op], "no case reaches %s", op.Name)
+		assert.True(t, reached[op] || op == runningSum, "no case reaches %s", op.Name)
 		assert.True(t, op.Grad == nil || differentiated[op], "no case takes the gradient of %s", op.Name)
+	}
+}
+
+func TestReshardPreservesAnyTensor(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		shape := rapid.SliceOfN(rapid.Int64Range(1, 12), 0, 3).Draw(t, "shape")
+		mesh, seed := rapid.SampledFrom(meshes).Draw(t, "mesh"), rapid.Uint64().Draw(t, "seed")
+		runOnHost(t, reshardCase(shape...), Setup{Mesh: mesh, DType: ir.F64, Seed: seed, Sharded: true, Grad: true})
+	})
+}
+
+// The op is registered once, and is not in Cases, so that importing the table adds nothing to ir.Ops.
+var runningSum, errRunningSum = ir.RegisterCustom("running_sum_from_one", &ir.Custom{
+	BatchDims: 1,
+	Meta:      func(in []ir.Type, _ []float64) ([]ir.Type, error) { return in, nil },
+	Host: func(n *ir.Node, in, out [][]byte) error {
+		x, y, width := element.View[float64](in[0]), element.View[float64](out[0]), int(n.In[0].Local[1])
+		for i := range x {
+			if y[i] = x[i] + 1; i%width > 0 {
+				y[i] = x[i] + y[i-1]
+			}
+		}
+		return nil
+	},
+}, ir.Def{})
+
+func TestCustomOpsSeeWholeRowsAndKeepPaddingZero(t *testing.T) {
+	require.NoError(t, errRunningSum)
+	c := Case{operands: one(data(5, 4).noGrad()), build: apply(runningSum, ir.Attrs{}),
+		want: func(e env) []tensor {
+			return one(e.x[0].like(func(i []int64) float64 {
+				return 1 + sum(i[1]+1, func(j int64) float64 { return e.x[0].at(i[0], j) })
+			}))
+		}}
+	for seed := range *seeds {
+		runOnHost(t, c, Setup{Mesh: meshes[0], DType: ir.F64, Seed: seed, Sharded: true})
+	}
+}
+
+func TestTrialsNoticeFaults(t *testing.T) {
+	of := func(b *tracer, op *ir.Op, in ...*ir.Value) *ir.Value { return b.Apply(op, ir.Attrs{}, in...) }
+	for want, fault := range map[string]func(b *tracer, x *ir.Value) *ir.Value{
+		"result 0 on rank 0: element": func(b *tracer, x *ir.Value) *ir.Value { return of(b, ir.Neg, x) },
+		"it is f32[3], not f64[3]":    func(b *tracer, x *ir.Value) *ir.Value { return b.Cast(x, ir.F32) },
+		"gradient of operand 0":       func(b *tracer, x *ir.Value) *ir.Value { return of(b, ir.Detach, x) },
+		"rank 1 has 1 in its padding": func(b *tracer, x *ir.Value) *ir.Value {
+			return b.Relabel(b.Full(x.Type.WithSize(0, 2), 1), x.Type.WithDim(0, b.DimOf("a")))
+		},
+		"where another has": func(b *tracer, x *ir.Value) *ir.Value {
+			return b.Relabel(of(b, ir.Add, x, b.Cast(b.Coord(b.Axes("a")), ir.F64)), x.Type)
+		},
+	} {
+		c := Case{operands: one(data(3)), want: unchanged,
+			build: func(b *tracer, x []*ir.Value) []*ir.Value { return one(fault(b, x[0])) }}
+		assert.ErrorContains(t, onHost(t, c, Setup{Mesh: meshes[2], DType: ir.F64, Grad: true}), want)
 	}
 }

@@ -59,7 +59,8 @@ func TestPrecisionOfARegionsSteps(t *testing.T) {
 	} {
 		d, y := c.dtype, blank(c.dtype, 1)
 		body := &ir.Region{Results: []int{4}, Steps: []ir.Step{
-			{Op: ir.Add, DType: d, Args: []int{0, 1}}, {Op: c.between, DType: d, Args: []int{2}}, {Op: ir.Sub, DType: d, Args: []int{3, 0}},
+			{Op: ir.Add, DType: d, Args: []int{0, 1}}, {Op: c.between, DType: d, Args: []int{2}},
+			{Op: ir.Sub, DType: d, Args: []int{3, 0}},
 		}}
 		runKernel(t, ir.Fused, ir.Attrs{Body: body}, []tensor{dense(d, []int{1}), dense(d, []float64{c.tiny})}, y)
 		assert.Equal(t, []float64{c.want}, valuesOf(y), "%v through %s", d, c.between.Name)
@@ -75,7 +76,8 @@ func TestIntegersAtTheirLimits(t *testing.T) {
 	assert.Equal(t, []float64{-2}, valuesOf(y))
 
 	y = blank(ir.I64, 3)
-	runKernel(t, ir.Div, ir.Attrs{}, []tensor{dense(ir.I64, []int64{1<<60 + 1, 7, math.MinInt64}), dense(ir.I64, []int{1, 0, -1})}, y)
+	runKernel(t, ir.Div, ir.Attrs{}, []tensor{dense(ir.I64, []int64{1<<60 + 1, 7, math.MinInt64}),
+		dense(ir.I64, []int{1, 0, -1})}, y)
 	assert.Equal(t, []int64{1<<60 + 1, 0, math.MinInt64}, element.View[int64](y.data))
 
 	y = blank(ir.I32, 3)

@@ -133,7 +133,8 @@ func (r *rank) memory(offset int64, data []byte) ([]byte, error) {
 		return nil, r.finished()
 	}
 	if offset < 0 || offset > int64(len(r.arena)-len(data)) {
-		return nil, fmt.Errorf("rank %d: %d bytes at offset %d are outside its arena of %d", r.id, len(data), offset, len(r.arena))
+		return nil, fmt.Errorf("rank %d: %d bytes at offset %d are outside its arena of %d",
+			r.id, len(data), offset, len(r.arena))
 	}
 	return r.arena[offset:][:len(data)], nil
 }

@@ -152,12 +152,15 @@ func TestCallsTakeEffectInOrderWithoutWaitingForPeers(t *testing.T) {
 
 func TestAFailureReachesEveryWaitingRank(t *testing.T) {
 	meet := allReduce(0, 0, 0, 1, 2)
+	failing := customOp(func(*ir.Node, [][]byte, [][]byte) error { return errors.New("out of luck") })
+	panicking := customOp(func(*ir.Node, [][]byte, [][]byte) error { panic("oh") })
+	maximum := instr(0, ir.AllReduce, ir.Attrs{Group: meet.Node.Attrs.Group, Reducer: ir.Max}, cell(0), cell(0))
 	for want, culprit := range map[string]lower.Instr{
-		"rank 2: mine at model.go:7: out of luck":              customOp(func(*ir.Node, [][]byte, [][]byte) error { return errors.New("out of luck") }),
-		"rank 2: mine at model.go:7 panicked: oh":              customOp(func(*ir.Node, [][]byte, [][]byte) error { panic("oh") }),
+		"rank 2: mine at model.go:7: out of luck":              failing,
+		"rank 2: mine at model.go:7 panicked: oh":              panicking,
 		"rank 2 waits for event 0, which nothing has recorded": {Kind: lower.Wait},
-		"ranks disagree: rank 0 calls all_reduce at model.go:7 (f32[], sum), but rank 2 calls all_reduce at model.go:7 (f32[], max)": instr(
-			0, ir.AllReduce, ir.Attrs{Group: meet.Node.Attrs.Group, Reducer: ir.Max}, cell(0), cell(0)),
+		"ranks disagree: rank 0 calls all_reduce at model.go:7 (f32[], sum), " +
+			"but rank 2 calls all_reduce at model.go:7 (f32[], max)": maximum,
 	} {
 		ranks := open(t, Options{}, []lower.Instr{meet}, []lower.Instr{meet}, []lower.Instr{culprit, meet})
 		startAll(t, ranks)
@@ -171,7 +174,8 @@ func TestCancellingEndsADeadlock(t *testing.T) {
 	for _, inStart := range []bool{true, false} {
 		synctest.Test(t, func(t *testing.T) {
 			// Each send blocks until its receive.
-			ranks := open(t, Options{}, []lower.Instr{send(0, 0, 1), recv(0, 1, 1)}, []lower.Instr{send(0, 0, 0), recv(0, 1, 0)})
+			ranks := open(t, Options{}, []lower.Instr{send(0, 0, 1), recv(0, 1, 1)},
+				[]lower.Instr{send(0, 0, 0), recv(0, 1, 0)})
 			doomed, cancel := context.WithCancelCause(t.Context())
 			start, wait := t.Context(), doomed
 			if inStart {
@@ -235,9 +239,10 @@ func TestOpenRefuses(t *testing.T) {
 	huge.Programs[1].ArenaBytes = 1 << 50
 	for want, plan := range map[string]*lower.Plan{
 		"mine at model.go:7 has no host kernel; supply Host where it is registered": planOf([]lower.Instr{customOp(nil)}),
-		"rank 0: all_reduce at model.go:7 is among ranks 1, and this is not one":    planOf([]lower.Instr{allReduce(0, 0, 1)}, nil),
-		"the job has 1025 ranks, past the host backend's limit of 1024":             planOf(make([][]lower.Instr, 1025)...),
-		"for all ranks together, and this machine has":                              huge,
+		"rank 0: all_reduce at model.go:7 is among ranks 1, and this is not one": planOf([]lower.Instr{allReduce(0,
+			0, 1)}, nil),
+		"the job has 1025 ranks, past the host backend's limit of 1024": planOf(make([][]lower.Instr, 1025)...),
+		"for all ranks together, and this machine has":                  huge,
 	} {
 		_, err := Open(plan, Options{})
 		assert.ErrorContains(t, err, want)
