@@ -26,9 +26,10 @@ const (
 )
 
 var (
-	cuInit           func(flags uint32) result
-	cuGetErrorName   func(code result, name **byte) result
-	cuGetErrorString func(code result, text **byte) result
+	cuInit             func(flags uint32) result
+	cuDriverGetVersion func(version *int32) result
+	cuGetErrorName     func(code result, name **byte) result
+	cuGetErrorString   func(code result, text **byte) result
 
 	cuDeviceGetCount          func(count *int32) result
 	cuDeviceGet               func(device *Device, ordinal int32) result
@@ -73,6 +74,8 @@ var (
 	cuLaunchKernel      func(function Function, gridX, gridY, gridZ, blockX, blockY, blockZ, sharedBytes uint32,
 		stream Stream, parameters []*uint64, extra uintptr) result
 
+	cuLaunchKernelEx func(config *launchConfig, function Function, parameters []*uint64, extra uintptr) result
+
 	cuStreamBeginCapture        func(stream Stream, mode int32) result
 	cuStreamEndCapture          func(stream Stream, graph *Graph) result
 	cuGraphInstantiateWithFlags func(exec *GraphExec, graph Graph, flags uint64) result
@@ -87,6 +90,7 @@ var library = dl.Library{
 	Install: "install NVIDIA's driver for CUDA 12 or later on the host (conda and pip do not carry it)",
 	Symbols: []dl.Symbol{
 		dl.Func(&cuInit, "cuInit"),
+		dl.Func(&cuDriverGetVersion, "cuDriverGetVersion"),
 		dl.Func(&cuGetErrorName, "cuGetErrorName"),
 		dl.Func(&cuGetErrorString, "cuGetErrorString"),
 		dl.Func(&cuDeviceGetCount, "cuDeviceGetCount"),
@@ -126,6 +130,7 @@ var library = dl.Library{
 		dl.Func(&cuModuleUnload, "cuModuleUnload"),
 		dl.Func(&cuFuncSetAttribute, "cuFuncSetAttribute"),
 		dl.Func(&cuLaunchKernel, "cuLaunchKernel"),
+		dl.Func(&cuLaunchKernelEx, "cuLaunchKernelEx"),
 		dl.Func(&cuStreamBeginCapture, "cuStreamBeginCapture_v2"),
 		dl.Func(&cuStreamEndCapture, "cuStreamEndCapture"),
 		dl.Func(&cuGraphInstantiateWithFlags, "cuGraphInstantiateWithFlags"),

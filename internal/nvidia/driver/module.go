@@ -43,14 +43,57 @@ func (f Function) SetMaxDynamicSharedMemory(bytes int) error {
 // narrower value in the low bits; only the last parameter may be a struct of
 // several words. args may be reused once Launch returns.
 func (f Function) Launch(grid, block Dim, sharedBytes int, stream Stream, args []uint64) error {
-	parameters := make([]*uint64, len(args))
-	for i := range args {
-		parameters[i] = &args[i]
-	}
+	grid, block = grid.filled(), block.filled()
 	return call("cuLaunchKernel", func() result {
-		return cuLaunchKernel(f,
-			grid.X, max(grid.Y, 1), max(grid.Z, 1),
-			block.X, max(block.Y, 1), max(block.Z, 1),
-			uint32(sharedBytes), stream, parameters, 0)
+		return cuLaunchKernel(f, grid.X, grid.Y, grid.Z, block.X, block.Y, block.Z,
+			uint32(sharedBytes), stream, pointersTo(args), 0)
 	})
+}
+
+// launchConfig is a CUlaunchConfig.
+type launchConfig struct {
+	grid, block    Dim
+	sharedBytes    uint32
+	stream         Stream
+	attributes     *launchAttribute
+	attributeCount uint32
+}
+
+// launchAttribute is a CUlaunchAttribute.
+type launchAttribute struct {
+	id    uint64
+	value [8]uint64
+}
+
+// CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, turned on.
+var earlyStart = launchAttribute{id: 6, value: [8]uint64{1}}
+
+// firstEarlyVersion is the first driver that can capture an early launch.
+const firstEarlyVersion = 12030
+
+// CanLaunchEarly reports whether the device and the driver support LaunchEarly.
+func (d Device) CanLaunchEarly() (bool, error) {
+	major, _, err := d.ComputeCapability()
+	if err != nil {
+		return false, err
+	}
+	version, err := fetch("cuDriverGetVersion", func(v *int32) result { return cuDriverGetVersion(v) })
+	return major >= 9 && version >= firstEarlyVersion, err
+}
+
+// LaunchEarly is Launch for a kernel that may start before the stream's previous
+// kernel ends. It must run griddepcontrol.wait before it touches memory.
+func (f Function) LaunchEarly(grid, block Dim, sharedBytes int, stream Stream, args []uint64) error {
+	config := launchConfig{grid.filled(), block.filled(), uint32(sharedBytes), stream, &earlyStart, 1}
+	return call("cuLaunchKernelEx", func() result { return cuLaunchKernelEx(&config, f, pointersTo(args), 0) })
+}
+
+func (d Dim) filled() Dim { return Dim{d.X, max(d.Y, 1), max(d.Z, 1)} }
+
+func pointersTo(args []uint64) []*uint64 {
+	pointers := make([]*uint64, len(args))
+	for i := range args {
+		pointers[i] = &args[i]
+	}
+	return pointers
 }

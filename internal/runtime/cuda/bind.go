@@ -34,8 +34,10 @@ func (r *Rank) bind(ctx context.Context) error {
 	for block := range r.actions {
 		instrs := r.program.Blocks[block].Instrs
 		r.actions[block] = make([]action, len(instrs))
-		for i := range instrs {
-			b.bindInstr(block, &instrs[i], &r.actions[block][i])
+		afterLaunch := make([]bool, len(r.streams))
+		for i, in := range instrs {
+			b.bindInstr(block, &instrs[i], afterLaunch[in.Stream], &r.actions[block][i])
+			afterLaunch[in.Stream] = in.Kind == lower.Launch
 		}
 	}
 	if len(b.products) > 0 {
@@ -46,7 +48,7 @@ func (r *Rank) bind(ctx context.Context) error {
 
 // bindInstr fills the slot, or starts a task that will. It calls the user's functions itself, so they
 // need not be safe for concurrent use.
-func (b *binder) bindInstr(block int, in *lower.Instr, slot *action) {
+func (b *binder) bindInstr(block int, in *lower.Instr, afterLaunch bool, slot *action) {
 	located := b.memory.locate(in)
 	later := func(bind func() (action, error)) {
 		b.tasks.Go(func() (err error) {
@@ -70,14 +72,22 @@ func (b *binder) bindInstr(block int, in *lower.Instr, slot *action) {
 	case in.Node.Op == ir.Attention || in.Node.Op == ir.AttentionGrad:
 		later(func() (action, error) { return b.bindAttention(located) })
 	default:
-		launches := kernels.For(located, b.target)
+		launches := b.launches(located, afterLaunch)
 		later(func() (action, error) { return b.compiler.bind(launches...) })
 	}
 }
 
 // ownKernel binds an instruction that a library has refused.
 func (b *binder) ownKernel(located *lower.Instr) (action, error) {
-	return b.compiler.bind(kernels.For(located, b.target)...)
+	return b.compiler.bind(b.launches(located, false)...)
+}
+
+// launches lets a kernel start early only behind another of its stream: one that sat waiting for a
+// collective would hold multiprocessors for too long.
+func (b *binder) launches(located *lower.Instr, afterLaunch bool) []kernels.Launch {
+	launches := kernels.For(located, b.target)
+	launches[0].Awaits = launches[0].Awaits && afterLaunch
+	return launches
 }
 
 func (b *binder) standIn(in, located *lower.Instr) []kernels.Launch {

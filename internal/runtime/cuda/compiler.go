@@ -54,7 +54,7 @@ func newCompiler(ctx context.Context, g gpu, owned *resources) *compiler {
 
 func (c *compiler) bind(launches ...kernels.Launch) (action, error) {
 	type bound struct {
-		function    driver.Function
+		launch      func(grid, block driver.Dim, sharedBytes int, s driver.Stream, args []uint64) error
 		grid, block driver.Dim
 		sharedBytes int
 		args        []uint64
@@ -65,11 +65,14 @@ func (c *compiler) bind(launches ...kernels.Launch) (action, error) {
 		if err != nil {
 			return nil, err
 		}
-		all[i] = bound{function, dim(l.Grid), dim(l.Block), l.SharedBytes, l.Args}
+		all[i] = bound{function.Launch, dim(l.Grid), dim(l.Block), l.SharedBytes, l.Args}
+		if l.Awaits && c.launchesEarly {
+			all[i].launch = function.LaunchEarly
+		}
 	}
 	return func(s driver.Stream) error {
 		for _, l := range all {
-			if err := l.function.Launch(l.grid, l.block, l.sharedBytes, s, l.args); err != nil {
+			if err := l.launch(l.grid, l.block, l.sharedBytes, s, l.args); err != nil {
 				return err
 			}
 		}

@@ -40,9 +40,10 @@ func Devices() ([]Device, error) {
 
 // A gpu is a context and what kernels need to know of its device.
 type gpu struct {
-	context      driver.Context
-	major, minor int
-	target       kernels.Target
+	context       driver.Context
+	major, minor  int
+	launchesEarly bool
+	target        kernels.Target
 	// capturing is shared by the context's ranks. Closing a library's handle synchronises the whole
 	// context, which would ruin another rank's capture.
 	capturing *sync.Mutex
@@ -65,6 +66,9 @@ func openGPU(o Options) (gpu, error) {
 			return err
 		}
 		if g.major, g.minor, err = device.ComputeCapability(); err != nil {
+			return err
+		}
+		if g.launchesEarly, err = device.CanLaunchEarly(); err != nil {
 			return err
 		}
 		if g.target.Multiprocessors, err = device.Multiprocessors(); err != nil {

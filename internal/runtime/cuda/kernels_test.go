@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -56,6 +57,9 @@ func TestKernelsCompile(t *testing.T) {
 			assert.True(t, err != nil || bytes.Contains(cubin, []byte(".text."+l.Entry+"\x00")), l.Entry)
 			return err
 		})
+		if _, entry, _ := strings.Cut(l.Source.String(), " "+l.Entry+"("); l.Awaits {
+			assert.Regexp(t, `^[^{]*\{\s*await_previous_kernel`, entry, l.Entry)
+		}
 	}
 	require.NoError(t, tasks.Wait())
 }

@@ -62,6 +62,7 @@ struct Query : Place {
 #if !GRADIENT
 
 KERNEL(THREADS) attention(const T* qs, const T* ks, const T* vs, T* outs, W* log_sum_exp, Problem p) {
+  await_previous_kernel();
   const Query me(p);
   const Vector q(qs + me.row);
   Vector out;
@@ -90,6 +91,7 @@ KERNEL(THREADS) attention(const T* qs, const T* ks, const T* vs, T* outs, W* log
 // It also leaves each row's out·dOut in deltas, for the next kernel.
 KERNEL(THREADS) query_grad(const T* qs, const T* ks, const T* vs, const T* outs, const W* log_sum_exp, const T* d_outs,
                            W* deltas, T* dqs, Problem p) {
+  await_previous_kernel();
   const Query me(p);
   const Vector q(qs + me.row), d_out(d_outs + me.row);
   const W delta = d_out.dot(Vector(outs + me.row)), level = log_sum_exp[me.statistic];
@@ -109,6 +111,7 @@ KERNEL(THREADS) query_grad(const T* qs, const T* ks, const T* vs, const T* outs,
 
 KERNEL(THREADS) key_grad(const T* qs, const T* ks, const T* vs, const W* log_sum_exp, const T* d_outs, const W* deltas,
                          T* dks, T* dvs, Problem p) {
+  await_previous_kernel();
   const Place me(p.seq, p.kv_heads);
   const i64 heads = p.kv_heads * p.group, row = ((me.batch * p.seq + me.position) * p.kv_heads + me.head) * SIZE;
   const Vector k(ks + row), v(vs + row);

@@ -74,6 +74,7 @@ func (w *regionWriter) kernel(count int64) {
 	}
 	w.line("using Index = %s;", indexType(reach))
 	w.line("KERNEL(%d) elementwise(%sIndex count) {", blockThreads, pointers)
+	w.line("await_previous_kernel();")
 	w.uniformValues()
 	w.line("const Index thread = thread_index<Index>(), step = Index(gridDim.x) * %d;", blockThreads*w.pack)
 	w.line("#pragma unroll 1")

@@ -27,6 +27,7 @@ INLINE void absorb(A& total, A x) { total = Combine()(total, REDUCER == SUM_SQUA
 
 // A block takes THREADS / LANES packs of columns, and LANES rows of them at a time.
 KERNEL(THREADS) fold(const T* x, Out* out, i64 length, i64 inner, i64 parts) {
+  await_previous_kernel();
   constexpr int ACROSS = THREADS / LANES;
   const u32 tiles = (inner / V + ACROSS - 1) / ACROSS, result = blockIdx.x / tiles;
   const int lane = threadIdx.x / ACROSS;
@@ -52,6 +53,7 @@ KERNEL(THREADS) fold(const T* x, Out* out, i64 length, i64 inner, i64 parts) {
 #else
 
 KERNEL(THREADS) fold(const T* x, Out* out, i64 length, i64 outer, i64 parts) {
+  await_previous_kernel();
   const i64 result = thread_index<i64>() / LANES;
   const int lane = threadIdx.x % LANES;
   const bool live = result < outer * parts;

@@ -4,6 +4,7 @@
 
 KERNEL(256) gather(const Key* indices, const Pack<T, V>* table, Pack<T, V>* out, Index packs, Index packs_in_row,
                    i64 offset, u64 valid) {
+  await_previous_kernel();
   const Index pack = thread_index<Index>();
   if (pack >= packs) return;
   const u64 row = u64(indices[pack / packs_in_row]) - offset;

@@ -39,6 +39,8 @@ type Launch struct {
 	Grid, Block [3]uint32
 	SharedBytes int
 	Args        []uint64
+	// Awaits is set if the kernel itself waits for the one before it, and so may be launched early.
+	Awaits bool
 }
 
 func (s Source) launch(entry string, blocks, threads int64, args ...int64) Launch {
@@ -83,7 +85,13 @@ func generatorOf(op *ir.Op) generator {
 func Has(op *ir.Op) bool { return generatorOf(op) != nil }
 
 // For returns the launches that carry out, in order, an instruction whose op Has a kernel.
-func For(in *lower.Instr, t Target) []Launch { return generatorOf(in.Node.Op)(in, t) }
+func For(in *lower.Instr, t Target) []Launch {
+	launches := generatorOf(in.Node.Op)(in, t)
+	for i := range launches {
+		launches[i].Awaits = in.Node.Op.Custom == nil
+	}
+	return launches
+}
 
 func custom(in *lower.Instr, _ Target) []Launch {
 	kernel := in.Node.Op.Custom.CUDA(in.Node)

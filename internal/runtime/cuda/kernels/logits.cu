@@ -22,6 +22,7 @@ INLINE Index target_column(const Target* targets, i64 offset, Index valid) {
 
 KERNEL(LANES) logit_stats(const T* logits, const Target* targets, W* log_sum_exp, W* picked, Index width, i64 offset,
                           Index valid) {
+  await_previous_kernel();
   const T* row = logits + u64(blockIdx.x) * width;
   // Starting finite keeps masked logits of minus infinity from making NaN.
   W top = same<W, f32> ? -3.4028234663852886e38 : -1.7976931348623157e308, sum = 0;
@@ -45,6 +46,7 @@ KERNEL(LANES) logit_stats(const T* logits, const Target* targets, W* log_sum_exp
 
 KERNEL(LANES) logit_grad(const T* logits, const Target* targets, const W* log_sum_exp, const W* d_log_sum_exp,
                          const W* d_picked, T* d_logits, Index width, i64 offset, Index valid) {
+  await_previous_kernel();
   const u64 start = u64(blockIdx.x) * width;
   const Index target = target_column(targets, offset, valid);
   const W level = log_sum_exp[blockIdx.x], scale = d_log_sum_exp[blockIdx.x], extra = d_picked[blockIdx.x];

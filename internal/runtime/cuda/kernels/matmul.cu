@@ -9,6 +9,7 @@ struct Problem {
 };
 
 KERNEL(256) matmul(const T* a, const T* b, const Out* bias, const Out* addend, Out* out, Problem p) {
+  await_previous_kernel();
   const i64 i = thread_index<i64>();
   if (i >= p.count) return;
   const i64 column = i % p.n, row = i / p.n % p.m, batch = i / p.n / p.m;

@@ -38,6 +38,7 @@ INLINE W mean_of(const Row& x) {
 #if !GRADIENT
 
 KERNEL(THREADS) norm_rows(const T* xs, const T* gain, const T* bias, T* ys, i64 rows, f64 eps) {
+  await_previous_kernel();
   const i64 row = thread_index<i64>() / LANES, start = min(row, rows - 1) * WIDTH;
   const Row x(xs + start);
   const W mean = mean_of(x);
@@ -88,8 +89,9 @@ struct ColumnSums {
 };
 
 // partials is [2, blocks, WIDTH]: the gain's, then the bias's.
-KERNEL(THREADS, 512 / THREADS)
-norm_grad(const T* xs, const T* gain, const T* dys, const T* addends, T* dxs, W* partials, i64 rows, f64 eps) {
+KERNEL(THREADS, 512 / THREADS) norm_grad(const T* xs, const T* gain, const T* dys, const T* addends, T* dxs, W* partials,
+                                         i64 rows, f64 eps) {
+  await_previous_kernel();
   ColumnSums d_gain(partials + i64(blockIdx.x) * WIDTH), d_bias(partials + i64(gridDim.x + blockIdx.x) * WIDTH);
   for (i64 first = i64(blockIdx.x) * ROWS; first < rows; first += i64(gridDim.x) * ROWS) {
     const i64 row = first + threadIdx.x / LANES, start = min(row, rows - 1) * WIDTH;
@@ -127,6 +129,7 @@ norm_grad(const T* xs, const T* gain, const T* dys, const T* addends, T* dxs, W*
 
 // A block of 32 by 32 threads sums 32 columns of the partials; blockIdx.y picks gain or bias.
 KERNEL(1024) sum_partials(const W* partials, W* d_gain, W* d_bias, i64 blocks) {
+  await_previous_kernel();
   __shared__ W shared[32][33];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const i64 first = i64(blockIdx.x) * 32;

@@ -26,6 +26,7 @@ template <class Value> INLINE void fill(T* out, const Window& window, Value valu
 }
 
 KERNEL(256) iota(T* out, Window window) {
+  await_previous_kernel();
   fill(out, window, [](u64 position) { return i64(position); });
 }
 
@@ -39,11 +40,13 @@ struct Draws {
 INLINE f32 fraction(u64 bits) { return u32(bits >> 40) * (1.0f / (1 << 24)); }
 
 KERNEL(256) uniform(T* out, const u64* key, const u64* trip, u64 salt, u64 size, Window window) {
+  await_previous_kernel();
   const Draws draws(key, trip, salt, size);
   fill(out, window, [&](u64 position) { return fraction(draws[position]); });
 }
 
 KERNEL(256) normal(T* out, const u64* key, const u64* trip, u64 salt, u64 size, f64 mean, f64 std, Window window) {
+  await_previous_kernel();
   const Draws draws(key, trip, salt, size);
   fill(out, window, [&](u64 position) {
     const u64 bits = draws[position];

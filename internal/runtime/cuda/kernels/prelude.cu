@@ -17,6 +17,15 @@ struct f16 { u16 bits; };
 
 constexpr u32 WHOLE_WARP = 0xffffffff;
 
+// A kernel that opens with this can be launched while the one before it still runs, which hides the
+// gap between them. Many of a step's kernels are shorter than that gap.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool is_float = same<T, f32> || same<T, f64>;

@@ -7,6 +7,7 @@ using W = Wide<T>;
 
 KERNEL(256) rotary(const T* x, const W* cosines, const W* sines, T* y, Index packs, Index seq, Index heads, Index half,
                    i32 direction) {
+  await_previous_kernel();
   const Index pack = thread_index<Index>();
   if (pack >= packs) return;
   const Index head = pack * V / half, pair = pack * V % half;

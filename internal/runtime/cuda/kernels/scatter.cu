@@ -9,6 +9,7 @@ using W = Wide<T>;
 
 // A bitonic sort in shared memory.
 KERNEL(TILE / 2) sort_tiles(const Key* indices, u64* keys, i64 count, i64 offset, u64 valid, i32 shift) {
+  await_previous_kernel();
   __shared__ u64 tile[TILE];
   const i64 start = i64(blockIdx.x) * TILE;
   for (int i = threadIdx.x; i < TILE; i += TILE / 2) {
@@ -28,6 +29,7 @@ KERNEL(TILE / 2) sort_tiles(const Key* indices, u64* keys, i64 count, i64 offset
 
 // Keys are distinct, so a key's place is the number of smaller ones, found by a search in each run.
 KERNEL(256) merge_runs(const u64* from, u64* to, i64 count, i64 run) {
+  await_previous_kernel();
   const i64 i = thread_index<i64>();
   if (i >= count) return;
   const i64 start = i / (run * WAYS) * (run * WAYS);
@@ -48,6 +50,7 @@ KERNEL(256) merge_runs(const u64* from, u64* to, i64 count, i64 run) {
 
 // There is a warp for each key and each 32 packs of a row. Only those of a run's first key work.
 KERNEL(128) add_runs(const u64* keys, const T* terms, W* table, i64 count, i64 width, u64 valid, i32 shift) {
+  await_previous_kernel();
   constexpr int DEPTH = 16;
   const int lane = threadIdx.x % 32;
   const i64 tiles = (width / V + 31) / 32, warp = thread_index<i64>() / 32;
