@@ -143,3 +143,12 @@ func sameOrigin(n, m *Node, known map[[2]*Node]bool) bool {
 	return n.Op == AllReduce || n.Op == AllGather || n.Op == Broadcast ||
 		slices.EqualFunc(n.In, m.In, func(v, w *Value) bool { return sameOrigin(v.Node, w.Node, known) })
 }
+
+// A JobRef is a job that only this module can look into. The public API wraps one.
+type JobRef struct{ job *Job }
+
+// Ref hides a job.
+func Ref(job *Job) JobRef { return JobRef{job} }
+
+// Deref is the inverse of Ref.
+func Deref(ref JobRef) *Job { return ref.job }

@@ -1,7 +1,6 @@
 package session
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
@@ -9,9 +8,6 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lower"
 )
-
-// ErrElsewhere is matched by the error for a tensor of which other processes hold a part.
-var ErrElsewhere = errors.New("other processes hold part of it")
 
 // On describes a named tensor as one rank has it.
 func (s *Session) On(rank int, name string) (*lower.Tensor, error) {
@@ -26,11 +22,6 @@ func (s *Session) On(rank int, name string) (*lower.Tensor, error) {
 		return nil, fmt.Errorf("rank %d has no input, state or output named %q", rank, name)
 	}
 	return t, nil
-}
-
-// Holders lists the ranks of the whole job that have the named tensor, and gives its type.
-func (s *Session) Holders(name string) ([]int, ir.Type, error) {
-	return s.holders(name, ir.Iotas(s.plan.Job.Mesh.Ranks()))
 }
 
 // Type is the type of a named tensor.
@@ -77,6 +68,15 @@ func (s *Session) SetOn(rank int, name string, data []byte) error {
 // MarkSet notes that an input is filled by other means.
 func (s *Session) MarkSet(rank int, name string) { delete(s.unset, rankTensor{rank, name}) }
 
+// MarkSetEverywhere is Set without the data, for a backend that holds none.
+func (s *Session) MarkSetEverywhere(name string) error {
+	ranks, _, err := s.holders(name, s.order)
+	for _, rank := range ranks {
+		s.MarkSet(rank, name)
+	}
+	return err
+}
+
 // GetOn reads the memory that one rank holds of a tensor, padding included.
 func (s *Session) GetOn(rank int, name string) ([]byte, error) {
 	t, err := s.On(rank, name)
@@ -112,21 +112,17 @@ func (s *Session) Set(name string, data []byte) error {
 	return nil
 }
 
-// Sources lists ranks that between them hold all of a tensor, those of this process for choice.
+// Sources lists the lowest ranks of the job that between them hold all of a tensor, and gives its type.
 func (s *Session) Sources(name string) ([]int, ir.Type, error) {
-	ranks, t, err := s.holders(name, s.order)
-	sharded := t.Sharded()
-	if err != nil || len(distinct(ranks, sharded)) < sharded.Size() {
-		ranks, t, err = s.Holders(name)
-	}
+	ranks, t, err := s.holders(name, ir.Iotas(s.plan.Job.Mesh.Ranks()))
 	if err != nil {
 		return nil, t, err
 	}
-	if len(t.Varying) > 0 && (len(distinct(ranks, t.Varying)) > 1 || len(s.order) < s.plan.Job.Mesh.Ranks()) {
+	if len(distinct(ranks, t.Varying)) > 1 {
 		return nil, t, fmt.Errorf("%q differs between the ranks of %s; address one rank at a time",
 			name, s.plan.Job.Mesh.AxesName(t.Varying))
 	}
-	if ranks = distinct(ranks, sharded); len(ranks) < sharded.Size() {
+	if ranks = distinct(ranks, t.Sharded()); len(ranks) < t.Sharded().Size() {
 		return nil, t, fmt.Errorf("some shards of %q are on no rank; address one rank at a time", name)
 	}
 	return ranks, t, nil
@@ -145,10 +141,13 @@ func distinct(ranks []int, axes ir.Axes) []int {
 // Get puts a whole tensor together from the ranks of this process.
 func (s *Session) Get(name string) ([]byte, error) {
 	return s.Assemble(name, func(rank int) ([]byte, error) {
-		if s.ranks[rank] == nil {
-			return nil, fmt.Errorf("%q: %w", name, ErrElsewhere)
+		if s.ranks[rank] != nil {
+			return s.GetOn(rank, name)
 		}
-		return s.GetOn(rank, name)
+		if here, t, err := s.holders(name, s.order); err == nil && len(t.Spread()) == 0 {
+			return s.GetOn(here[0], name)
+		}
+		return nil, fmt.Errorf("other processes hold part of %q; collect it", name)
 	})
 }
 

@@ -1,0 +1,202 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/lockstep-ml/lockstep"
+	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/units"
+	"github.com/lockstep-ml/lockstep/nn"
+)
+
+// axisOrder lays ranks out, the last innermost, whatever order was typed.
+var axisOrder = []string{"pp", "dp", "fsdp", "ep", "cp", "tp"}
+
+var (
+	dtypes     = map[string]graph.DType{"f32": graph.F32, "bf16": graph.BF16}
+	attentions = map[string]bool{"fused": false, "unfused": true}
+	recomputes = map[string]lockstep.Recompute{
+		"auto": lockstep.RecomputeAuto, "none": lockstep.RecomputeNone, "attention": lockstep.RecomputeAttention,
+		"selective": lockstep.RecomputeSelective, "full": lockstep.RecomputeFull,
+	}
+)
+
+// jobFlags are the flags that describe a job: those of the model, and those of compiling any graph.
+type jobFlags struct {
+	modelFlags *pflag.FlagSet
+
+	model, mesh, dtype, reduceDType, attention string
+	batch, seq, microBatch, zero               int
+	sequenceParallel                           bool
+
+	recompute, memoryLimit, gpu, network string
+	gpusPerNode                          int
+	disable, force                       []string
+}
+
+func addJobFlags(cmd *cobra.Command) *jobFlags {
+	j := &jobFlags{modelFlags: pflag.NewFlagSet("model", pflag.ContinueOnError)}
+	f := j.modelFlags
+	f.SortFlags, cmd.Flags().SortFlags = false, false
+	f.StringVar(&j.model, "model", "", "a config.json, a folder with one and weights, or a preset: "+strings.Join(nn.Presets(), ", "))
+	f.StringVar(&j.mesh, "mesh", "", "axis sizes, such as dp=2,fsdp=4,tp=8 (default one rank)")
+	f.IntVar(&j.batch, "batch", 0, "sequences in a step, over all ranks")
+	f.IntVar(&j.seq, "seq", 0, "tokens in a sequence")
+	f.IntVar(&j.microBatch, "micro-batch", 0, "sequences that a data rank takes at a time (default its whole share)")
+	f.IntVar(&j.zero, "zero", 3, "what fsdp shards: 1 optimizer state, 2 gradients too, 3 parameters too")
+	f.BoolVar(&j.sequenceParallel, "sequence-parallel", true, "with tp, shard the sequence between the matmul regions")
+	f.StringVar(&j.dtype, "dtype", "", "compute type, f32 or bf16 (default bf16, or f32 to train on the CPU)")
+	f.StringVar(&j.reduceDType, "reduce-dtype", "f32", "type of gradient reductions, f32 or bf16")
+	f.StringVar(&j.attention, "attention", "fused", "fused or unfused")
+	cmd.Flags().AddFlagSet(f)
+
+	f = cmd.Flags()
+	f.StringVar(&j.recompute, "recompute", "auto", "none, attention, selective, full, or auto: the least that fits")
+	f.StringVar(&j.memoryLimit, "memory-limit", "", "what a rank must fit in, such as 70GiB (default the device's)")
+	f.StringSliceVar(&j.disable, "disable-pass", nil, "skip a pass: "+strings.Join(lockstep.Passes(), ", "))
+	f.StringSliceVar(&j.force, "force-pass", nil, "apply a pass wherever it is legal, whatever it costs")
+	f.StringVar(&j.gpu, "gpu", "", strings.Join(lockstep.GPUs(), ", ")+", or a profile's file (default the GPU in use, or h100-80gb)")
+	f.IntVar(&j.gpusPerNode, "gpus-per-node", 8, "GPUs in a node")
+	f.StringVar(&j.network, "network", "400Gb/s", "bandwidth between nodes, for each GPU")
+	return j
+}
+
+func choose[T any](flag, word string, choices map[string]T) (T, error) {
+	choice, ok := choices[strings.ToLower(strings.TrimSpace(word))]
+	if !ok {
+		return choice, fmt.Errorf("--%s is %q; choose from %s", flag, word, strings.Join(slices.Sorted(maps.Keys(choices)), ", "))
+	}
+	return choice, nil
+}
+
+func parseMesh(text string) (graph.Mesh, error) {
+	mesh, err := graph.ParseMesh(strings.ToLower(text))
+	if err != nil {
+		return nil, err
+	}
+	for _, a := range mesh {
+		if !slices.Contains(axisOrder, a.Name) {
+			return nil, fmt.Errorf("there is no mesh axis %q; the axes are %s", a.Name, strings.Join(axisOrder, ", "))
+		}
+	}
+	mesh = slices.DeleteFunc(mesh, func(a graph.Axis) bool { return a.Size == 1 })
+	slices.SortFunc(mesh, func(a, b graph.Axis) int { return slices.Index(axisOrder, a.Name) - slices.Index(axisOrder, b.Name) })
+	return mesh, nil
+}
+
+// A job is what the flags describe, traced. A graph file has no model and no step.
+type job struct {
+	model *nn.Model
+	step  nn.Step
+	graph *graph.Job
+}
+
+// trace traces the model, or loads the graph file in args.
+func (j *jobFlags) trace(args []string, defaultDType string) (out job, err error) {
+	if len(args) > 0 {
+		j.modelFlags.VisitAll(func(f *pflag.Flag) {
+			if f.Changed {
+				err = fmt.Errorf("--%s does not apply to a graph file", f.Name)
+			}
+		})
+		if err == nil {
+			out.graph, err = graph.Load(args[0])
+		}
+		return out, err
+	}
+	if j.model == "" {
+		return out, errors.New("--model is needed, with --batch and --seq")
+	}
+	if out.model, err = nn.Open(j.model); err != nil {
+		return out, err
+	}
+	if out.step, err = j.step(defaultDType); err != nil {
+		return out, err
+	}
+	out.graph, err = out.model.Trace(out.step)
+	return out, err
+}
+
+func (j *jobFlags) step(defaultDType string) (nn.Step, error) {
+	s := nn.Step{Batch: j.batch, Seq: j.seq, MicroBatch: j.microBatch}
+	s.Recipe = nn.Recipe{ZeRO: j.zero, NoSequenceParallel: !j.sequenceParallel}
+	if j.dtype != "" {
+		defaultDType = j.dtype
+	}
+	var errs [4]error
+	s.Mesh, errs[0] = parseMesh(j.mesh)
+	s.Recipe.DType, errs[1] = choose("dtype", defaultDType, dtypes)
+	s.Recipe.ReduceDType, errs[2] = choose("reduce-dtype", j.reduceDType, dtypes)
+	s.Recipe.UnfusedAttention, errs[3] = choose("attention", j.attention, attentions)
+	switch err := errors.Join(errs[:]...); {
+	case err != nil:
+		return s, err
+	case j.batch < 1 || j.seq < 1:
+		return s, errors.New("--batch and --seq are needed, and must be positive")
+	case j.zero < 1 || j.zero > 3:
+		return s, fmt.Errorf("--zero is %d; choose from 1, 2, 3", j.zero)
+	case j.microBatch < 1 && j.modelFlags.Changed("micro-batch"):
+		return s, errors.New("--micro-batch must be positive")
+	}
+	return s, nil
+}
+
+// options are those of compiling for the given GPU, unless the flags name another.
+func (j *jobFlags) options(local lockstep.Hardware) (o lockstep.Options, err error) {
+	o = lockstep.Options{Hardware: local, DisablePasses: j.disable, ForcePasses: j.force}
+	if j.gpu != "" {
+		o.Hardware = lockstep.Hardware{GPU: j.gpu}
+	}
+	if o.Hardware.GPUsPerNode = j.gpusPerNode; j.gpusPerNode < 1 {
+		return o, errors.New("--gpus-per-node must be positive")
+	}
+	if o.Hardware.Network, err = units.ParseBandwidth(j.network); err != nil {
+		return o, fmt.Errorf("--network: %w", err)
+	}
+	if j.memoryLimit != "" {
+		if o.MemoryLimit, err = units.ParseBytes(j.memoryLimit); err != nil {
+			return o, fmt.Errorf("--memory-limit: %w", err)
+		}
+	}
+	o.Recompute, err = choose("recompute", j.recompute, recomputes)
+	return o, err
+}
+
+// compile returns the program even if it does not fit, and then an overflow too.
+func (j *jobFlags) compile(g *graph.Job, local lockstep.Hardware) (p *lockstep.Program, overflow, err error) {
+	o, err := j.options(local)
+	if err != nil {
+		return nil, nil, err
+	}
+	p, err = lockstep.Compile(g, o)
+	if tooLarge, ok := errors.AsType[*lockstep.MemoryError](err); ok {
+		return tooLarge.Program, failed(err), nil
+	}
+	if _, ok := errors.AsType[*lockstep.CheckError](err); ok {
+		err = failed(err)
+	}
+	return p, nil, err
+}
+
+// compileOffline is for the commands that need no device and no answer about memory. They refuse a
+// job that misses a limit that was asked for, and warn of one that is too large for the GPU.
+func (j *jobFlags) compileOffline(cmd *cobra.Command, args []string) (job, *lockstep.Program, error) {
+	traced, err := j.trace(args, "bf16")
+	if err != nil {
+		return traced, nil, err
+	}
+	p, overflow, err := j.compile(traced.graph, lockstep.Hardware{})
+	if overflow != nil && j.memoryLimit != "" {
+		return traced, nil, overflow
+	} else if overflow != nil {
+		cmd.PrintErrf("warning: a rank needs %s, which does not fit the GPU; see lockstep estimate\n", units.Bytes(p.PeakMemory()))
+	}
+	return traced, p, err
+}

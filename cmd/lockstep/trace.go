@@ -1,0 +1,55 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep-ml/lockstep"
+)
+
+func traceCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "trace [FILE]",
+		Short:   "Print a job's graph, as traced or after any pass",
+		Example: "  lockstep trace --model tiny --mesh fsdp=2,tp=2 --batch 8 --seq 64 --after overlap",
+		Args:    cobra.MaximumNArgs(1),
+	}
+	flags := addJobFlags(cmd)
+	rank := cmd.Flags().Int("rank", 0, "print only this rank's program")
+	after := cmd.Flags().String("after", "", "print the graph after this pass: "+strings.Join(lockstep.Passes(), ", "))
+	output := cmd.Flags().StringP("output", "o", "", "write to this file, which check and estimate read")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		traced, program, err := flags.compileOffline(cmd, args)
+		if err != nil {
+			return err
+		}
+		g := traced.graph
+		if *after != "" {
+			if g, err = program.After(*after); err != nil {
+				return err
+			}
+		}
+		var text bytes.Buffer
+		if cmd.Flags().Changed("rank") {
+			err = g.WriteProgram(&text, *rank)
+		} else {
+			err = g.WriteText(&text)
+		}
+		if err != nil {
+			return err
+		}
+		cmd.PrintErrln("fingerprint", program.Fingerprint())
+		if *output != "" {
+			return os.WriteFile(*output, text.Bytes(), 0o644)
+		}
+		if _, err := text.WriteTo(cmd.OutOrStdout()); err != nil {
+			return failed(fmt.Errorf("writing the graph: %w", err))
+		}
+		return nil
+	}
+	return cmd
+}

@@ -1,0 +1,153 @@
+package lockstep
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/compile"
+	"github.com/lockstep-ml/lockstep/internal/cost"
+	"github.com/lockstep-ml/lockstep/internal/fake/check"
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/passes"
+)
+
+// Recompute says what each graph.Builder.Layer makes again in the backward pass instead of keeping.
+type Recompute uint8
+
+// The choices.
+const (
+	// RecomputeAuto is the least that fits the memory limit, chosen layer by layer.
+	RecomputeAuto Recompute = iota
+	RecomputeNone
+	// RecomputeAttention is attention's core only.
+	RecomputeAttention
+	// RecomputeSelective is all but attention and every second matmul.
+	RecomputeSelective
+	// RecomputeFull keeps only each layer's inputs.
+	RecomputeFull
+)
+
+var recomputeModes = [...]passes.Mode{
+	RecomputeAttention: passes.Attention, RecomputeSelective: passes.Selective, RecomputeFull: passes.Full,
+}
+
+// Options steer Compile. The zero value suits most jobs.
+type Options struct {
+	Hardware Hardware
+	// MemoryLimit bounds the bytes that any rank needs, library workspaces included. 0 is the GPU's
+	// memory, less room for the CUDA context and NCCL.
+	MemoryLimit int64
+	Recompute   Recompute
+	// DisablePasses are skipped. ForcePasses apply wherever they are legal, whatever they cost.
+	DisablePasses, ForcePasses []string
+}
+
+// Passes names the compiler's passes in order.
+func Passes() []string { return passes.Names() }
+
+// A Program is a compiled job: the same on every machine that compiles it. It is safe for concurrent use.
+type Program struct {
+	result      *compile.Result
+	target      cost.Target
+	reserve     int64
+	fingerprint func() string
+}
+
+// A CheckError is the report on a job whose ranks disagree, can deadlock, or race.
+type CheckError struct {
+	// Ranks are at fault: the odd ones, or all the parties where none is in the minority.
+	Ranks  []int
+	Report string
+}
+
+func (e *CheckError) Error() string { return e.Report }
+
+// A MemoryError says that a job cannot meet its memory limit, and lists what is live at the peak.
+type MemoryError struct {
+	// Program is the job as it would run with more memory. It can be estimated, but not opened.
+	Program *Program
+	report  string
+}
+
+func (e *MemoryError) Error() string { return e.report }
+
+// Compile proves that the job's ranks agree and cannot deadlock, optimises and schedules it, and
+// lays out its memory. It needs no device. A refusal is a *CheckError or a *MemoryError.
+func Compile(job *graph.Job, o Options) (*Program, error) {
+	target, err := o.Hardware.target()
+	switch {
+	case err != nil:
+		return nil, err
+	case job == nil || internalJob(job) == nil:
+		return nil, errors.New("there is no job to compile")
+	case int(o.Recompute) >= len(recomputeModes):
+		return nil, fmt.Errorf("there is no recomputation mode %d", o.Recompute)
+	case o.MemoryLimit < 0:
+		return nil, errors.New("the memory limit is negative")
+	}
+	p := &Program{target: target, reserve: cost.Reserve(communicators(internalJob(job)))}
+	if o.MemoryLimit == 0 {
+		o.MemoryLimit = max(target.GPU.MemoryBytes-p.reserve, 1)
+	}
+	p.result, err = compile.Fit(internalJob(job), compile.Options{
+		Target: target, MemoryLimit: o.MemoryLimit, Recompute: recomputeModes[o.Recompute], Auto: o.Recompute == RecomputeAuto,
+		Disable: o.DisablePasses, Force: o.ForcePasses,
+	})
+	if report, ok := errors.AsType[*check.Report](err); ok {
+		return nil, &CheckError{Ranks: report.Ranks, Report: report.Text}
+	} else if err != nil {
+		return nil, err
+	}
+	p.fingerprint = sync.OnceValue(p.result.Fingerprint)
+	if err := p.result.Overflow(); err != nil {
+		return nil, &MemoryError{Program: p, report: err.Error()}
+	}
+	return p, nil
+}
+
+func internalJob(job *graph.Job) *ir.Job { return ir.Deref(ir.JobRef(*job)) }
+
+func publicJob(job *ir.Job) *graph.Job {
+	public := graph.Job(ir.Ref(job))
+	return &public
+}
+
+// communicators is the most that any rank needs.
+func communicators(job *ir.Job) (most int) {
+	for _, g := range job.Programs {
+		var groups []ir.Group
+		for _, n := range g.Nodes {
+			if n.Op.Class == ir.Collective && !slices.ContainsFunc(groups, n.Attrs.Group.Equal) {
+				groups = append(groups, n.Attrs.Group)
+			}
+		}
+		most = max(most, len(groups))
+	}
+	return most
+}
+
+// Fingerprint identifies all that the job's ranks do.
+func (p *Program) Fingerprint() string { return p.fingerprint() }
+
+// Mesh is the mesh that the program runs on.
+func (p *Program) Mesh() graph.Mesh { return publicJob(p.result.Job).Mesh() }
+
+// PeakMemory is the bytes that the fullest rank allocates: its arena, which holds library workspaces too.
+func (p *Program) PeakMemory() (bytes int64) {
+	for _, program := range p.result.Programs {
+		bytes = max(bytes, program.ArenaBytes)
+	}
+	return bytes
+}
+
+// After is the job as it stood after one of Passes. Compiling it resumes from there.
+func (p *Program) After(pass string) (*graph.Job, error) {
+	job, err := p.result.After(pass)
+	if err != nil {
+		return nil, err
+	}
+	return publicJob(job), nil
+}

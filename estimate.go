@@ -1,0 +1,82 @@
+package lockstep
+
+import (
+	"cmp"
+
+	"github.com/lockstep-ml/lockstep/internal/fake/simulate"
+)
+
+// An Estimate is a simulated step; docs/costs.md gives the model and its limits.
+type Estimate struct {
+	// GPU names the profile.
+	GPU         string  `json:"gpu"`
+	StepSeconds float64 `json:"step_seconds"`
+	// MFU is the share of the GPUs' bf16 peak that goes into matmuls and attention, recomputation apart.
+	MFU float64 `json:"mfu"`
+	// CommSeconds sums the slowest rank's collectives, and ExposedCommSeconds is how long its
+	// compute waits for them.
+	CommSeconds        float64 `json:"comm_seconds"`
+	ExposedCommSeconds float64 `json:"exposed_comm_seconds"`
+	PeakMemoryBytes    int64   `json:"peak_memory_bytes"`
+	// Fits is whether the peak is within the memory limit, and leaves the GPU room for CUDA and NCCL.
+	Fits bool `json:"fits"`
+	// Recompute says in words what the slowest rank recomputes.
+	Recompute string `json:"recompute"`
+	// Collectives are rank 0's, for one step.
+	Collectives []Traffic `json:"collectives"`
+	// Exposed are the slowest rank's waits, the longest first.
+	Exposed []Exposure `json:"exposed"`
+}
+
+// Traffic sums the collectives of one kind on one group. Bytes counts the larger buffer of each.
+type Traffic struct {
+	Op    string `json:"op"`
+	Axis  string `json:"axis"`
+	Count int64  `json:"count"`
+	Bytes int64  `json:"bytes"`
+}
+
+// An Exposure sums the waits for the collectives that one source line causes.
+type Exposure struct {
+	Op     string `json:"op"`
+	Axis   string `json:"axis"`
+	Source string `json:"source"`
+	// Stage is forward, backward or recompute.
+	Stage   string  `json:"stage"`
+	Count   int64   `json:"count"`
+	Seconds float64 `json:"seconds"`
+	// Why is the reason that the collective exists, and WhyExposed the reason that it is not hidden.
+	Why        string `json:"why"`
+	WhyExposed string `json:"why_exposed"`
+}
+
+// Estimate simulates a step of the very program that would run.
+func (p *Program) Estimate() Estimate {
+	job := p.result.Job
+	e := Estimate{GPU: p.target.GPU.Name, PeakMemoryBytes: p.PeakMemory(), Collectives: []Traffic{}, Exposed: []Exposure{}}
+	e.Fits = p.result.Overflow() == nil && e.PeakMemoryBytes+p.reserve <= p.target.GPU.MemoryBytes
+	var slowest simulate.Step
+	var flops float64
+	for i, ranks := range job.Ranks() {
+		step := simulate.Program(p.result.Programs[i], job.Mesh, p.target.Pricer(ranks[0]))
+		if flops += step.Flops * float64(len(ranks)); step.Seconds >= slowest.Seconds {
+			slowest, e.Recompute = step, p.result.Recomputed(i)
+		}
+		for _, t := range step.Traffic {
+			if ranks[0] == 0 {
+				e.Collectives = append(e.Collectives, Traffic{t.Op, t.Group, t.Count, t.Bytes})
+			}
+		}
+	}
+	e.StepSeconds, e.CommSeconds, e.ExposedCommSeconds = slowest.Seconds, slowest.CommSeconds, slowest.ExposedSeconds
+	if flops > 0 {
+		e.MFU = flops / (e.StepSeconds * p.target.GPU.BF16Flops * float64(job.Mesh.Ranks()))
+	}
+	for _, x := range slowest.Exposures {
+		e.Exposed = append(e.Exposed, Exposure{
+			Op: x.Node.Op.Name, Axis: x.Group, Source: x.Node.Pos, Stage: x.Node.Stage.String(), Count: x.Count, Seconds: x.Seconds,
+			Why: cmp.Or(x.Node.Why, "it is written by hand, or is the gradient of one that is"), WhyExposed: x.Because,
+		})
+	}
+	return e
+}

@@ -1,0 +1,78 @@
+package lockstep
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"strings"
+
+	"github.com/lockstep-ml/lockstep/internal/compile"
+	"github.com/lockstep-ml/lockstep/internal/cost"
+	"github.com/lockstep-ml/lockstep/internal/runtime/cuda"
+	"github.com/lockstep-ml/lockstep/internal/textfile"
+)
+
+// maxProfileBytes bounds a hardware profile's file.
+const maxProfileBytes = 1 << 20
+
+// Hardware is the cluster that a job is compiled for. The zero Hardware is nodes of eight 80 GB
+// H100s, with 400 Gb/s between nodes for each GPU.
+type Hardware struct {
+	// GPU is one of GPUs, or the path of a profile; see docs/costs.md.
+	GPU string
+	// GPUMemory, in bytes, overrides the profile's.
+	GPUMemory   int64
+	GPUsPerNode int
+	// Network is in bytes a second.
+	Network float64
+}
+
+// GPUs names the built-in profiles.
+func GPUs() []string { return cost.Names() }
+
+// LocalHardware describes this machine's first GPU, and counts its GPUs. A card with no profile of
+// its own gets the default one, with the card's memory. The error says why there is no GPU to use.
+func LocalHardware() (h Hardware, gpus int, err error) {
+	devices, err := cuda.Devices()
+	if err != nil || len(devices) == 0 {
+		return h, 0, cmp.Or(err, errors.New("no GPU is visible"))
+	}
+	if gpu, ok := cost.Match(devices[0].Name, devices[0].MemoryBytes); ok {
+		return Hardware{GPU: gpu.Name}, len(devices), nil
+	}
+	return Hardware{GPUMemory: devices[0].MemoryBytes}, len(devices), nil
+}
+
+func (h Hardware) target() (cost.Target, error) {
+	t := compile.DefaultTarget()
+	if h.GPUsPerNode < 0 || h.GPUMemory < 0 || !(h.Network >= 0) {
+		return t, errors.New("the GPUs per node, their memory and the network's bandwidth must be positive")
+	}
+	if h.GPU != "" {
+		var err error
+		if t.GPU, err = findGPU(h.GPU); err != nil {
+			return t, err
+		}
+	}
+	t.GPU.MemoryBytes = cmp.Or(h.GPUMemory, t.GPU.MemoryBytes)
+	t.GPUsPerNode, t.Network = cmp.Or(h.GPUsPerNode, t.GPUsPerNode), cmp.Or(h.Network, t.Network)
+	return t, nil
+}
+
+func findGPU(name string) (cost.GPU, error) {
+	if gpu, ok := cost.Lookup(name); ok {
+		return gpu, nil
+	}
+	data, err := textfile.Read(name, maxProfileBytes)
+	if errors.Is(err, fs.ErrNotExist) {
+		return cost.GPU{}, fmt.Errorf("GPU %q is neither a file nor one of %s", name, strings.Join(GPUs(), ", "))
+	} else if err != nil {
+		return cost.GPU{}, err
+	}
+	gpu, err := cost.ParseProfile(data)
+	if err != nil {
+		return gpu, fmt.Errorf("%s: %w", name, err)
+	}
+	return gpu, nil
+}

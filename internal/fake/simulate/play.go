@@ -1,0 +1,166 @@
+package simulate
+
+import (
+	"math"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/cost"
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+)
+
+// A launch is a kernel or a collective in a block.
+type launch struct {
+	instr      *lower.Instr
+	after      []int // the launches on other streams that it waits for
+	previous   int   // the launch before it on its stream, or -1
+	turn       int   // for a collective, the one launched before it, or -1
+	left       float64
+	start, end float64
+	started    bool
+	done       bool
+	exposed    float64
+}
+
+// A play is one run of a block. Collectives take their price and start in launch order, as NCCL
+// has them. Kernels share the GPU with one another, and slow down beside collectives.
+type play struct {
+	gpu      cost.GPU
+	streams  []string
+	launches []launch
+	queues   [][]int // by stream: the launches still to end
+	final    []int   // what the block's end waits for
+	now      float64
+}
+
+func newPlay(p *lower.Program, instrs []lower.Instr, pricer *cost.Pricer) *play {
+	s := &play{gpu: pricer.GPU, streams: p.Streams, queues: make([][]int, len(p.Streams)), launches: make([]launch, 0, len(instrs))}
+	pending, marks := make([][]int, len(p.Streams)), map[int]int{}
+	last, turn := slices.Repeat([]int{-1}, len(p.Streams)), -1
+	for i := range instrs {
+		switch in := &instrs[i]; in.Kind {
+		case lower.Record:
+			marks[in.Event] = last[in.Stream]
+		case lower.Wait:
+			if marks[in.Event] >= 0 {
+				pending[in.Stream] = append(pending[in.Stream], marks[in.Event])
+			}
+		default:
+			l := launch{instr: in, after: pending[in.Stream], previous: last[in.Stream], turn: -1, left: pricer.Seconds(in.Node)}
+			if last[in.Stream], pending[in.Stream] = len(s.launches), nil; in.Kind == lower.Communicate {
+				l.turn, turn = turn, len(s.launches)
+			}
+			s.queues[in.Stream], s.launches = append(s.queues[in.Stream], len(s.launches)), append(s.launches, l)
+		}
+	}
+	s.final = pending[lower.ComputeStream]
+	return s
+}
+
+// run returns the block's duration.
+func (s *play) run() float64 {
+	var running []*launch
+	for {
+		for changed := true; changed; {
+			changed = false
+			for _, queue := range s.queues {
+				if len(queue) > 0 && s.mayStart(&s.launches[queue[0]]) {
+					l := &s.launches[queue[0]]
+					l.started, l.start, running, changed = true, s.now, append(running, l), true
+				}
+			}
+		}
+		if len(running) == 0 {
+			return s.now
+		}
+		s.advance(running)
+		running = slices.DeleteFunc(running, func(l *launch) bool { return l.done })
+	}
+}
+
+func (s *play) mayStart(l *launch) bool {
+	return !l.started && (l.turn < 0 || s.launches[l.turn].started) && s.unfinished(l.after) < 0
+}
+
+func (s *play) unfinished(launches []int) int {
+	if i := slices.IndexFunc(launches, func(i int) bool { return !s.launches[i].done }); i >= 0 {
+		return launches[i]
+	}
+	return -1
+}
+
+// advance moves to the moment when the next running launch ends.
+func (s *play) advance(running []*launch) {
+	collectives := 0
+	for _, l := range running {
+		if l.instr.Kind == lower.Communicate {
+			collectives++
+		}
+	}
+	kernels := len(running) - collectives
+	stretch := [...]float64{lower.Launch: float64(kernels) * s.gpu.Slowdown(collectives), lower.Communicate: 1}
+	elapsed := math.Inf(1)
+	for _, l := range running {
+		elapsed = min(elapsed, l.left*stretch[l.instr.Kind])
+	}
+	if kernels == 0 {
+		s.awaited(running).exposed += elapsed
+	}
+	s.now += elapsed
+	for _, l := range running {
+		if l.left*stretch[l.instr.Kind] <= elapsed {
+			l.done, l.end, s.queues[l.instr.Stream] = true, s.now, s.queues[l.instr.Stream][1:]
+		}
+		l.left -= elapsed / stretch[l.instr.Kind]
+	}
+}
+
+// awaited is the collective that idle compute is waiting for, whether or not it has started.
+func (s *play) awaited(running []*launch) *launch {
+	after := s.final
+	if queue := s.queues[lower.ComputeStream]; len(queue) > 0 {
+		next := &s.launches[queue[0]]
+		if after = next.after; next.instr.Kind == lower.Communicate {
+			return next
+		}
+	}
+	if i := s.unfinished(after); i >= 0 && s.launches[i].instr.Kind == lower.Communicate {
+		return &s.launches[i]
+	}
+	return running[0]
+}
+
+// whyExposed says, after the run, what kept a collective from being hidden.
+func (s *play) whyExposed(i int) string {
+	l := &s.launches[i]
+	isWork := func(other launch) bool { return other.instr.Node.Flops() > 0 }
+	switch {
+	case l.instr.Stream == lower.ComputeStream:
+		return "it runs on the compute stream: overlap is off, or it is pinned there"
+	case !slices.ContainsFunc(s.launches[:i], isWork):
+		return "no matmul comes before it to run beside"
+	case !slices.ContainsFunc(s.launches[i:], func(o launch) bool { return isWork(o) && o.start >= l.end }):
+		return "no matmul is left to run beside it"
+	case l.previous >= 0 && s.launches[l.previous].end == l.start:
+		return "it queues behind other collectives on stream \"" + s.streams[l.instr.Stream] + "\""
+	case l.turn >= 0 && s.launches[l.turn].start == l.start:
+		return "it waits its turn in the launch order of another communicator"
+	}
+	for _, j := range l.after {
+		if from := &s.launches[j]; from.end == l.start && (!feeds(from.instr, l.instr) || readsOnlyState(from.instr.Node)) {
+			return "memory allows it to start no earlier"
+		}
+	}
+	return "its operand is ready only just before its result is needed, with too little independent work between"
+}
+
+func feeds(from, to *lower.Instr) bool {
+	return slices.ContainsFunc(from.Out, func(o lower.Operand) bool {
+		written := o.Span()
+		return slices.ContainsFunc(to.In, func(o lower.Operand) bool { return o.Offset < written.End() && written.Offset < o.Span().End() })
+	})
+}
+
+func readsOnlyState(n *ir.Node) bool {
+	return !slices.ContainsFunc(n.In, func(v *ir.Value) bool { return v.Base().Node.Op != ir.State })
+}

@@ -1,0 +1,114 @@
+// Package simulate plays a Program on the cost model, stream by stream.
+package simulate
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/cost"
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+)
+
+// A Step is what one step takes on one rank whose peers keep pace with it.
+type Step struct {
+	Seconds float64
+	// CommSeconds sums the collectives' durations; ExposedSeconds is how long compute waits for them.
+	CommSeconds, ExposedSeconds float64
+	// Flops is the arithmetic of matmuls and attention, without what is recomputed.
+	Flops     float64
+	Traffic   []Traffic
+	Exposures []Exposure // the longest first
+}
+
+// Traffic sums the collectives of one kind on one group. A bucket counts once.
+type Traffic struct {
+	Op, Group    string
+	Count, Bytes int64
+}
+
+// An Exposure sums the waits for the collectives that one line causes in one stage.
+type Exposure struct {
+	Node    *ir.Node // the first of them
+	Group   string
+	Because string // why it is not hidden
+	Count   int64
+	Seconds float64
+}
+
+// Program plays one step.
+func Program(p *lower.Program, mesh ir.Mesh, pricer *cost.Pricer) Step {
+	var step Step
+	type cause struct {
+		pos, group, because string
+		op                  *ir.Op
+		stage               ir.Stage
+	}
+	exposures := map[cause]int{}
+	for _, call := range p.Schedule {
+		times := float64(call.Times)
+		play := newPlay(p, p.Blocks[call.Block].Instrs, pricer)
+		step.Seconds += times * play.run()
+		for i, l := range play.launches {
+			n := l.instr.Node
+			if l.instr.Kind == lower.Launch {
+				if n.Stage != ir.Recompute {
+					step.Flops += times * n.Flops()
+				}
+				continue
+			}
+			step.count(n, mesh, call.Times)
+			step.CommSeconds += times * (l.end - l.start)
+			if l.exposed == 0 {
+				continue
+			}
+			key := cause{n.Pos, groupName(n, mesh), play.whyExposed(i), n.Op, n.Stage}
+			if _, known := exposures[key]; !known {
+				exposures[key] = len(step.Exposures)
+				step.Exposures = append(step.Exposures, Exposure{Node: n, Group: key.group, Because: key.because})
+			}
+			e := &step.Exposures[exposures[key]]
+			e.Count, e.Seconds = e.Count+call.Times, e.Seconds+times*l.exposed
+			step.ExposedSeconds += times * l.exposed
+		}
+	}
+	slices.SortStableFunc(step.Exposures, func(a, b Exposure) int { return cmp.Compare(b.Seconds, a.Seconds) })
+	return step
+}
+
+func groupName(n *ir.Node, mesh ir.Mesh) string {
+	if n.Transfers() {
+		return peerGroup(slices.Concat(n.Attrs.To, n.Attrs.From)[0], mesh)
+	}
+	return mesh.GroupName(n.Attrs.Group)
+}
+
+func peerGroup(p ir.Peer, mesh ir.Mesh) string {
+	if p.Relative() {
+		return mesh.PartName(p.Along)
+	}
+	return mesh.GroupName(ir.Group{Ranks: []int{p.Offset}})
+}
+
+func (s *Step) count(n *ir.Node, mesh ir.Mesh, times int64) {
+	add := func(op *ir.Op, group string, bytes int64) {
+		i := slices.IndexFunc(s.Traffic, func(t Traffic) bool { return t.Op == op.Name && t.Group == group })
+		if i < 0 {
+			i, s.Traffic = len(s.Traffic), append(s.Traffic, Traffic{Op: op.Name, Group: group})
+		}
+		s.Traffic[i].Count += times
+		s.Traffic[i].Bytes += times * bytes
+	}
+	switch {
+	case n.Op == ir.Barrier: // which NCCL runs as an all-reduce
+		add(ir.AllReduce, groupName(n, mesh), 0)
+	case !n.Transfers():
+		add(n.Op, groupName(n, mesh), n.Volume())
+	}
+	for i, peer := range n.Attrs.To {
+		add(ir.Send, peerGroup(peer, mesh), n.In[i].Bytes())
+	}
+	for i, peer := range n.Attrs.From {
+		add(ir.Recv, peerGroup(peer, mesh), n.Out[i].Bytes())
+	}
+}

@@ -1,0 +1,153 @@
+package nn
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/hfconfig"
+)
+
+// The inputs of a Model's step: i32 token ids of the shape that Step.InputShape gives. The
+// sequences of the batch stand in order.
+const (
+	Tokens  = "tokens"
+	Targets = "targets"
+)
+
+// A Model is a decoder-only language model: GPT-2, or Llama and its kin.
+type Model struct {
+	config hfconfig.Config
+	folder string // where its weights may be
+}
+
+// Presets names the built-in models.
+func Presets() []string { return hfconfig.Presets() }
+
+// Open finds a model: a preset's name, a Hugging Face config.json, or a folder that holds one and
+// perhaps weights. A path wins over a preset of the same name.
+func Open(source string) (*Model, error) {
+	info, err := os.Stat(source)
+	if config, ok := hfconfig.Preset(source); ok && (err != nil || info.IsDir() && !hasConfig(source)) {
+		return &Model{config: config}, nil
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("model %q is neither a file nor a preset (%s)", source, strings.Join(Presets(), ", "))
+	}
+	m := &Model{}
+	if err == nil && info.IsDir() {
+		m.folder, source = source, filepath.Join(source, configFile)
+	}
+	if m.config, err = hfconfig.Read(source); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+const configFile = "config.json"
+
+func hasConfig(folder string) bool {
+	_, err := os.Stat(filepath.Join(folder, configFile))
+	return err == nil
+}
+
+// Vocabulary is the number of token ids.
+func (m *Model) Vocabulary() int { return int(m.config.Vocab) }
+
+// Parameters counts the model's own weights: no padding, and tied ones once.
+func (m *Model) Parameters() (int64, error) {
+	params, err := m.describe()
+	var count int64
+	for _, p := range params {
+		count += p.elements()
+	}
+	return count, err
+}
+
+// A decoder is a model family's layers. It maps token ids [batch × seq] to logits.
+type decoder interface {
+	logits(ids graph.Value, batch, seq int) graph.Value
+}
+
+func (m *Model) declare(n *Net) decoder {
+	if m.config.ModelType == "gpt2" {
+		return newGPT2(n, m.config)
+	}
+	return newLlama(n, m.config)
+}
+
+// A Step sizes a training step.
+type Step struct {
+	Mesh graph.Mesh
+	// Batch is the sequences of a step over all ranks, and Seq the tokens of each.
+	Batch, Seq int
+	// MicroBatch is the sequences that a data rank takes at a time; 0 is its whole share.
+	MicroBatch int
+	Recipe     Recipe
+}
+
+// InputShape is the shape of Tokens and Targets: micro-batches, sequences in each, and Seq.
+func (s Step) InputShape() ([]int, error) {
+	p, err := place(s.Recipe, s.Mesh)
+	if err != nil {
+		return nil, err
+	}
+	ranks := p.dataRanks()
+	switch share := s.Batch / max(ranks, 1); {
+	case s.Batch < 1 || s.Seq < 1 || s.MicroBatch < 0 || ranks < 1:
+		return nil, fmt.Errorf("the batch (%d), the sequence length (%d) and the micro-batch must be positive", s.Batch, s.Seq)
+	case s.Batch%ranks != 0:
+		return nil, fmt.Errorf("a batch of %d does not divide among %d data ranks (dp × fsdp)", s.Batch, ranks)
+	case s.MicroBatch == 0:
+		return []int{1, s.Batch, s.Seq}, nil
+	case share%s.MicroBatch != 0:
+		return nil, fmt.Errorf("a micro-batch of %d does not divide each data rank's share of the batch, %d", s.MicroBatch, share)
+	default:
+		return []int{share / s.MicroBatch, s.MicroBatch * ranks, s.Seq}, nil
+	}
+}
+
+// Trace traces one training step on the mean cross-entropy of the next token; see Net.Train.
+func (m *Model) Trace(s Step) (*graph.Job, error) {
+	shape, err := s.InputShape()
+	c, seq := m.config, int64(s.Seq)
+	switch ranks := s.Mesh.Size(tp); {
+	case err != nil:
+		return nil, err
+	case ranks > 0 && c.Heads%int64(ranks) != 0:
+		return nil, fmt.Errorf("the model's %d attention heads do not divide among tp=%d", c.Heads, ranks)
+	case c.ModelType == "gpt2" && seq > c.Positions:
+		return nil, fmt.Errorf("a sequence of %d is longer than the model's %d positions", seq, c.Positions)
+	case c.SlidingWindow > 0 && seq > c.SlidingWindow:
+		return nil, fmt.Errorf("a sequence of %d is longer than the model's sliding_window of %d, which is not supported",
+			seq, c.SlidingWindow)
+	}
+	return graph.Trace(s.Mesh, func(b *graph.Builder) {
+		n := NewNet(b, s.Recipe)
+		model, layout := m.declare(n), graph.Layout{Dims: append([]graph.Dim{{}}, n.Batch().Dims...)}
+		tokens, targets := b.Input(Tokens, graph.I32, shape, layout), b.Input(Targets, graph.I32, shape, layout)
+		n.Train(shape[0], func(i graph.Value) graph.Value {
+			logits := model.logits(tokens.Gather(i).Reshape(-1), shape[1], s.Seq)
+			return logits.NegLogLikelihood(targets.Gather(i).Reshape(-1)).Mean()
+		})
+	})
+}
+
+func activate(x graph.Value, a hfconfig.Activation) graph.Value {
+	x.Builder().Helper()
+	switch a {
+	case hfconfig.SiLU:
+		return x.SiLU()
+	case hfconfig.GELUTanh:
+		return x.GELU()
+	case hfconfig.ReLU:
+		return x.ReLU()
+	}
+	wide := x.Cast(graph.F32)
+	return wide.Mul(wide.Scale(1 / math.Sqrt2).Erf().Shift(1)).Scale(0.5).Cast(x.DType())
+}

@@ -1,0 +1,75 @@
+package nn
+
+import (
+	"github.com/lockstep-ml/lockstep/graph"
+)
+
+// A Net is the parameters of a model being traced, placed by a recipe. Declare its layers first,
+// and then call Train.
+type Net struct {
+	b *graph.Builder
+	placement
+	params []*Param
+}
+
+// NewNet starts a model on the builder's mesh.
+func NewNet(b *graph.Builder, r Recipe) *Net {
+	b.Helper()
+	p, err := place(r, b.Mesh())
+	if err != nil {
+		b.Fail("%v", err)
+	}
+	return &Net{b: b, placement: p}
+}
+
+// Batch is the layout of a tensor whose first dimension is split among the data ranks.
+func (n *Net) Batch() graph.Layout { return n.batch() }
+
+// A Param is a trained tensor. Its f32 master copy is the state of the same name.
+type Param struct {
+	net    *Net
+	name   string
+	master graph.Value
+	inUse  graph.Layout
+	ready  graph.Value   // the copy in use, where one serves the whole step
+	uses   []graph.Value // in the micro-batch being traced
+}
+
+// Param declares a parameter of at least one dimension that tp does not split.
+func (n *Net) Param(name string, shape []int, init graph.Init) *Param {
+	n.b.Helper()
+	if len(shape) == 0 {
+		n.b.Fail("parameter %q needs a dimension; give a scalar the shape [1]", name)
+	}
+	return n.param(name, shape, init, graph.Dim{})
+}
+
+func (n *Net) param(name string, shape []int, init graph.Init, dims ...graph.Dim) *Param {
+	n.b.Helper()
+	p := &Param{net: n, name: name, inUse: graph.Layout{Dims: dims}}
+	if p.master = n.b.State(name, graph.F32, shape, n.stored(dims), init); !n.gathersEachUse() {
+		p.ready = p.prepare()
+	}
+	n.params = append(n.params, p)
+	return p
+}
+
+func (n *Net) gathersEachUse() bool { return n.ZeRO == 3 && n.mesh.Size(fsdp) > 1 }
+
+func (p *Param) prepare() graph.Value {
+	p.net.b.Helper()
+	return p.master.Cast(p.net.DType).Reshard(p.inUse)
+}
+
+// Value is the parameter in the recipe's dtype, ready to compute with. Ask for it where it is used:
+// under ZeRO-3 that is where it is gathered.
+func (p *Param) Value() graph.Value {
+	b, v := p.net.b, p.ready
+	b.Helper()
+	if p.net.gathersEachUse() {
+		b.Transient(func() { v = p.prepare() })
+	}
+	// Each use gets a gradient of its own, so that Train can sum and reduce them in f32.
+	p.uses = append(p.uses, v.Detach())
+	return p.uses[len(p.uses)-1]
+}

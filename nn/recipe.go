@@ -1,0 +1,113 @@
+package nn
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/graph"
+)
+
+// The mesh axes that a recipe knows. dp splits the batch and replicates the model, fsdp splits
+// both, and tp splits the matmuls.
+const (
+	dp   = "dp"
+	fsdp = "fsdp"
+	tp   = "tp"
+)
+
+// A Recipe says how a model uses its mesh. The zero Recipe is ZeRO-3 with sequence parallelism, in f32.
+type Recipe struct {
+	// ZeRO says what fsdp shards: 1, master weights and optimizer state; 2, gradients too; 3, the
+	// weights in use too, which are then gathered for each use. 0 stands for 3.
+	ZeRO int
+	// NoSequenceParallel keeps activations whole across tp between the split matmuls.
+	NoSequenceParallel bool
+	// DType is what the model computes in, and ReduceDType what gradients travel in: F32 or BF16.
+	// Master weights and optimizer state are always f32.
+	DType, ReduceDType graph.DType
+	// UnfusedAttention spells attention out in matmuls and a softmax.
+	UnfusedAttention bool
+}
+
+// A Split says how tp may cut a layer's weights.
+type Split uint8
+
+// The splits. A layer with split outputs feeds one with split inputs with no communication.
+const (
+	Whole Split = iota
+	SplitOutputs
+	SplitInputs
+)
+
+// placement is a recipe on a mesh.
+type placement struct {
+	Recipe
+	mesh graph.Mesh
+}
+
+func place(r Recipe, mesh graph.Mesh) (placement, error) {
+	r.ZeRO, r.DType, r.ReduceDType = cmp.Or(r.ZeRO, 3), cmp.Or(r.DType, graph.F32), cmp.Or(r.ReduceDType, graph.F32)
+	if r.ZeRO < 1 || r.ZeRO > 3 {
+		return placement{}, fmt.Errorf("there is no ZeRO stage %d; choose 1, 2 or 3", r.ZeRO)
+	}
+	for _, d := range []graph.DType{r.DType, r.ReduceDType} {
+		if d != graph.F32 && d != graph.BF16 {
+			return placement{}, fmt.Errorf("a recipe works in f32 or bf16, not %v", d)
+		}
+	}
+	for _, a := range mesh {
+		if a.Size > 1 && a.Name != dp && a.Name != fsdp && a.Name != tp {
+			return placement{}, fmt.Errorf("mesh axis %s is not supported; the recipe uses dp, fsdp and tp", a.Name)
+		}
+	}
+	return placement{r, mesh}, nil
+}
+
+// axes keeps the names that the mesh has.
+func (p placement) axes(names ...string) []string {
+	return slices.DeleteFunc(names, func(name string) bool { return p.mesh.Size(name) == 1 })
+}
+
+func (p placement) dataRanks() int { return p.mesh.Size(dp) * p.mesh.Size(fsdp) }
+
+func leading(axes []string) graph.Layout { return graph.Layout{Dims: []graph.Dim{{Axes: axes}}} }
+
+// batch is the layout of rows that every rank of tp holds.
+func (p placement) batch() graph.Layout { return leading(p.axes(dp, fsdp)) }
+
+// residual is the layout of rows between split matmuls.
+func (p placement) residual() graph.Layout {
+	if p.NoSequenceParallel {
+		return p.batch()
+	}
+	return leading(p.axes(dp, fsdp, tp))
+}
+
+// features cuts a dimension made of so many heads, or of single features if heads is 0. Heads stay
+// whole: when there are fewer than ranks, each lives on several.
+func (p placement) features(heads int) graph.Dim {
+	switch ranks := p.mesh.Size(tp); {
+	case heads%ranks == 0:
+		return graph.Dim{Axes: p.axes(tp)}
+	case ranks%heads == 0:
+		return graph.Dim{Axes: []string{fmt.Sprint(tp, "/", heads)}}
+	}
+	return graph.Dim{}
+}
+
+// vocabulary cuts a vocabulary, padded if need be to shards that tensor cores can take.
+func (p placement) vocabulary(size int) graph.Dim {
+	d, ranks := graph.Dim{Axes: p.axes(tp)}, p.mesh.Size(tp)
+	if size%(8*ranks) != 0 {
+		d.Pad = (64*ranks - size%(64*ranks)) % (64 * ranks)
+	}
+	return d
+}
+
+// stored is the layout of a parameter's master copy, given that of the copy in use.
+func (p placement) stored(inUse []graph.Dim) graph.Layout {
+	dims := slices.Clone(inUse)
+	dims[0].Axes = slices.Concat(dims[0].Axes, p.axes(fsdp))
+	return graph.Layout{Dims: dims}
+}

@@ -1,0 +1,143 @@
+package nn
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/lockstep-ml/lockstep/graph"
+)
+
+// The tensors of a training step, beside the parameters and AdamW's state.
+const (
+	// LearningRate, WeightDecay and Clip are f32 scalar inputs, so changing one recompiles nothing.
+	// Vectors do not decay. Clip bounds the gradient's global norm; +Inf turns that off.
+	LearningRate = "learning_rate"
+	WeightDecay  = "weight_decay"
+	Clip         = "clip"
+	// Loss and GradNorm, which is unclipped, are f32 outputs from before the update. Skipped is a
+	// bool output: when either is not finite, every rank leaves its state as it was.
+	Loss     = "loss"
+	GradNorm = "grad_norm"
+	Skipped  = "skipped"
+)
+
+// AdamW's constants, as large language models are usually trained.
+const (
+	beta1, beta2 = 0.9, 0.95
+	adamEps      = 1e-8
+	clipEps      = 1e-6
+)
+
+// Train traces a whole step: the mean of loss over so many micro-batches, its gradient, clipping
+// and AdamW. loss gets the micro-batch's number as an i64 scalar.
+func (n *Net) Train(microBatches int, loss func(index graph.Value) graph.Value) {
+	sums := n.b.Accumulate(microBatches, func(index graph.Value) []graph.Value {
+		for _, p := range n.params {
+			p.uses = nil
+		}
+		value := loss(index).Cast(graph.F32)
+		if microBatches > 1 {
+			value = value.Scale(1 / float64(microBatches))
+		}
+		return append(n.gradients(value), value)
+	})
+	grads, total := sums[:len(n.params)], sums[len(n.params)]
+	for i, p := range n.params {
+		grads[i] = n.reduce(grads[i], p.master.Type().Layout)
+	}
+	n.adamW(grads, total.Reshard(graph.Layout{}))
+}
+
+// gradients are those of one micro-batch, in f32. Only what ZeRO shards is reduced now: the rest
+// waits for the end of the step.
+func (n *Net) gradients(loss graph.Value) []graph.Value {
+	var uses []graph.Value
+	for _, p := range n.params {
+		if len(p.uses) == 0 {
+			n.b.Fail("the loss does not use parameter %q", p.name)
+		}
+		uses = append(uses, p.uses...)
+	}
+	terms, grads := n.b.Grad(loss, uses...), make([]graph.Value, len(n.params))
+	for i, p := range n.params {
+		if grads[i] = terms[0]; len(p.uses) > 1 {
+			grads[i] = grads[i].Cast(graph.F32)
+		}
+		for _, term := range terms[1:len(p.uses)] {
+			grads[i] = grads[i].Add(term.Cast(graph.F32))
+		}
+		if terms = terms[len(p.uses):]; n.ZeRO >= 2 {
+			sharded := p.master.Type().Layout
+			sharded.Partial = slices.DeleteFunc(grads[i].Type().Layout.Partial, func(axis string) bool { return axis == fsdp })
+			grads[i] = n.reduce(grads[i], sharded)
+		}
+		grads[i] = grads[i].Cast(graph.F32)
+	}
+	return grads
+}
+
+// reduce brings a gradient to a layout, in the dtype that gradients travel in, and gives it in f32.
+func (n *Net) reduce(grad graph.Value, to graph.Layout) graph.Value {
+	n.b.Helper()
+	if len(grad.Type().Layout.Partial) > len(to.Partial) {
+		grad = grad.Cast(n.ReduceDType)
+	}
+	return grad.Reshard(to).Cast(graph.F32)
+}
+
+// globalNorm sums the squares that are sharded alike before it reduces them, so that a few scalars
+// travel and replicated gradients count once.
+func globalNorm(b *graph.Builder, grads []graph.Value) graph.Value {
+	var kinds []string
+	var sums []graph.Value
+	for _, g := range grads {
+		squares := g.SumSquares()
+		kind := strings.Join(squares.Type().Layout.Partial, ",")
+		if i := slices.Index(kinds, kind); i >= 0 {
+			sums[i] = sums[i].Add(squares)
+		} else {
+			kinds, sums = append(kinds, kind), append(sums, squares)
+		}
+	}
+	total := b.Scalar(graph.F32, 0)
+	for _, sum := range sums {
+		total = total.Add(sum)
+	}
+	return total.Sqrt()
+}
+
+func (n *Net) adamW(grads []graph.Value, loss graph.Value) {
+	b := n.b
+	number := func(x float64) graph.Value { return b.Scalar(graph.F32, x) }
+	input := func(name string) graph.Value { return b.Input(name, graph.F32, nil, graph.Layout{}) }
+	rate, decay, clip := input(LearningRate), input(WeightDecay), input(Clip)
+
+	norm := globalNorm(b, grads)
+	finite := norm.IsFinite().And(loss.IsFinite())
+	updates := b.State("adamw.updates", graph.I64, nil, graph.Layout{}, graph.Init{})
+	t := updates.Shift(1).Cast(graph.F32)
+	clipping := clip.Div(norm.Shift(clipEps)).Minimum(number(1))
+	kept := number(1).Sub(rate.Mul(decay))
+	stepSize := rate.Div(number(1).Sub(number(beta1).Pow(t)))
+	spread := number(1).Div(number(1).Sub(number(beta2).Pow(t)).Sqrt())
+
+	for i, p := range n.params {
+		w, g := p.master, grads[i].Mul(clipping)
+		like := w.Type()
+		mean := b.State("adamw.mean."+p.name, graph.F32, like.Shape, like.Layout, graph.Init{})
+		square := b.State("adamw.square."+p.name, graph.F32, like.Shape, like.Layout, graph.Init{})
+		newMean := mean.Scale(beta1).Add(g.Scale(1 - beta1))
+		newSquare := square.Scale(beta2).Add(g.Mul(g).Scale(1 - beta2))
+		if len(like.Shape) > 1 {
+			w = w.Mul(kept)
+		}
+		w = w.Sub(newMean.Mul(stepSize).Div(newSquare.Sqrt().Mul(spread).Shift(adamEps)))
+		b.Update(p.master, finite.Select(w, p.master))
+		b.Update(mean, finite.Select(newMean, mean))
+		b.Update(square, finite.Select(newSquare, square))
+	}
+	b.Update(updates, updates.Add(finite.Cast(graph.I64)))
+	b.Output(Loss, loss)
+	b.Output(GradNorm, norm)
+	b.Output(Skipped, finite.Not())
+}

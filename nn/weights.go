@@ -1,0 +1,218 @@
+package nn
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"gorgonia.org/tensor"
+
+	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/safetensors"
+)
+
+// A paramShape is a parameter's name and shape.
+type paramShape struct {
+	name  string
+	shape []int
+}
+
+func (p paramShape) elements() int64 {
+	count := int64(1)
+	for _, size := range p.shape {
+		count *= int64(size)
+	}
+	return count
+}
+
+// describe lists the model's parameters, by declaring them on one rank.
+func (m *Model) describe() (params []paramShape, err error) {
+	_, err = graph.Trace(nil, func(b *graph.Builder) {
+		n := NewNet(b, Recipe{})
+		m.declare(n)
+		for _, p := range n.params {
+			params = append(params, paramShape{p.name, p.master.Shape()})
+		}
+	})
+	return params, err
+}
+
+// A fileTensor is a tensor as transformers stores it: some parameters one after another along their
+// first dimension, and then perhaps transposed. GPT-2 keeps q, k and v as one, and matrices [in, out].
+type fileTensor struct {
+	safetensors.Entry
+	parts      []paramShape
+	transposed bool
+}
+
+var attentionPart = regexp.MustCompile(`c_attn\.[qkv]\.`)
+
+func (m *Model) fileTensors() ([]fileTensor, error) {
+	params, err := m.describe()
+	var tensors []fileTensor
+	index := map[string]int{}
+	for _, p := range params {
+		name := attentionPart.ReplaceAllString(p.name, "c_attn.")
+		if _, known := index[name]; !known {
+			index[name] = len(tensors)
+			transposed := len(p.shape) == 2 && strings.HasPrefix(name, "transformer.h.")
+			tensors = append(tensors, fileTensor{Entry: safetensors.Entry{Name: name}, transposed: transposed})
+		}
+		t := &tensors[index[name]]
+		t.parts, t.Shape = append(t.parts, p), nil
+		for _, size := range p.shape {
+			t.Shape = append(t.Shape, int64(size))
+		}
+		if t.Shape[0] *= int64(len(t.parts)); t.transposed {
+			slices.Reverse(t.Shape)
+		}
+	}
+	return tensors, err
+}
+
+func transpose(data []float32, rows int64) []float32 {
+	out, columns := make([]float32, len(data)), int64(len(data))/rows
+	for i, x := range data {
+		out[int64(i)%columns*rows+int64(i)/columns] = x
+	}
+	return out
+}
+
+// Weights are the open safetensors files of a model's folder.
+type Weights struct {
+	files   *safetensors.Set
+	tensors []fileTensor
+}
+
+// OpenWeights opens the weights that came with the model and checks that they match it. It returns
+// nil if there are none, and the model then starts from its seed.
+func (m *Model) OpenWeights() (*Weights, error) {
+	if m.folder == "" {
+		return nil, nil
+	}
+	tensors, err := m.fileTensors()
+	if err != nil {
+		return nil, err
+	}
+	files, err := safetensors.Open(m.folder)
+	if errors.Is(err, safetensors.ErrNoWeights) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	w := &Weights{files, tensors}
+	if err := w.match(); err != nil {
+		return nil, errors.Join(fmt.Errorf("%s: %w", m.folder, err), files.Close())
+	}
+	return w, nil
+}
+
+// ignorable matches what checkpoints hold beside their parameters: masks, rotary tables, and a copy
+// of a tied head.
+var ignorable = regexp.MustCompile(`\.attn\.(masked_)?bias$|\.inv_freq$|^lm_head\.weight$`)
+
+func (w *Weights) match() error {
+	unused := w.files.Names()
+	for i := range w.tensors {
+		t := &w.tensors[i]
+		shape, found := w.files.Shape(t.Name)
+		if _, bare, _ := strings.Cut(t.Name, "."); !found && t.Name != "lm_head.weight" { // saved without its head
+			if shape, found = w.files.Shape(bare); found {
+				t.Name = bare
+			}
+		}
+		switch {
+		case !found:
+			return fmt.Errorf("the weights lack %s", t.Name)
+		case !slices.Equal(shape, t.Shape):
+			return fmt.Errorf("%s has shape %v where config.json implies %v", t.Name, shape, t.Shape)
+		}
+		unused = slices.DeleteFunc(unused, func(name string) bool { return name == t.Name })
+	}
+	if unused = slices.DeleteFunc(unused, ignorable.MatchString); len(unused) > 0 {
+		return fmt.Errorf("the weights hold %s, for which config.json has no place", unused[0])
+	}
+	return nil
+}
+
+// Load hands each parameter to set, such as a session's Set, one at a time.
+func (w *Weights) Load(set func(name string, t tensor.Tensor) error) error {
+	for _, t := range w.tensors {
+		data, err := w.files.Float32s(t.Name)
+		if err != nil {
+			return err
+		}
+		if t.transposed {
+			data = transpose(data, t.Shape[0])
+		}
+		for _, p := range t.parts {
+			if err := set(p.name, tensor.New(tensor.WithShape(p.shape...), tensor.WithBacking(data[:p.elements()]))); err != nil {
+				return err
+			}
+			data = data[p.elements():]
+		}
+	}
+	return nil
+}
+
+// Close closes the files.
+func (w *Weights) Close() error { return w.files.Close() }
+
+// ExportOrder names the parameters in the order in which Export asks for them.
+func (m *Model) ExportOrder() ([]string, error) {
+	tensors, err := m.fileTensors()
+	var names []string
+	for _, t := range tensors {
+		for _, p := range t.parts {
+			names = append(names, p.name)
+		}
+	}
+	return names, err
+}
+
+// Export writes config.json and f32 safetensors that transformers loads, asking get for one
+// parameter at a time. A failure leaves the folder's weights as they were.
+func (m *Model) Export(folder string, get func(name string) (*tensor.Dense, error)) error {
+	tensors, err := m.fileTensors()
+	if err != nil {
+		return err
+	}
+	config, err := m.config.JSON()
+	if err != nil {
+		return err
+	}
+	entries := make([]safetensors.Entry, len(tensors))
+	for i, t := range tensors {
+		entries[i] = t.Entry
+	}
+	err = safetensors.Write(folder, entries, func(safetensors.Entry) (data []float32, err error) {
+		t := tensors[0]
+		tensors = tensors[1:]
+		for _, p := range t.parts {
+			part, err := get(p.name)
+			if err != nil {
+				return nil, err
+			}
+			if part.Dtype() != tensor.Float32 || !slices.Equal(part.Shape(), p.shape) {
+				return nil, fmt.Errorf("%s is %v %v, not float32 %v", p.name, part.Dtype(), part.Shape(), p.shape)
+			}
+			data = append(data, part.Float32s()...)
+		}
+		if t.transposed {
+			data = transpose(data, t.Shape[1])
+		}
+		return data, nil
+	})
+	if err != nil {
+		return err
+	}
+	draft := filepath.Join(folder, "."+configFile+".partial")
+	if err := os.WriteFile(draft, config, 0o644); err != nil {
+		return err
+	}
+	return os.Rename(draft, filepath.Join(folder, configFile))
+}

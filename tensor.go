@@ -1,0 +1,263 @@
+package lockstep
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"reflect"
+	"slices"
+
+	"gorgonia.org/tensor"
+
+	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/element"
+	"github.com/lockstep-ml/lockstep/internal/fake"
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+// ErrNoData is matched by the error of asking a tensor from the Fake backend for its data.
+var ErrNoData = fake.ErrNoData
+
+// A Tensor is a copy of a named tensor, or of one rank's share of it.
+type Tensor struct {
+	Name string
+	// Type is that of the whole tensor, even for one rank's share.
+	graph.Type
+	shape []int // of data
+	data  []byte
+}
+
+// Data gives the elements. The 16-bit floats come as float32.
+func (t *Tensor) Data() (*tensor.Dense, error) {
+	if t.data == nil {
+		return nil, fmt.Errorf("%q: %w", t.Name, ErrNoData)
+	}
+	switch d := ir.DType(t.DType); d {
+	case ir.F64:
+		return dense(t.shape, element.Decode[float64](d, t.data)), nil
+	case ir.I32:
+		return dense(t.shape, element.Decode[int32](d, t.data)), nil
+	case ir.I64:
+		return dense(t.shape, element.Decode[int64](d, t.data)), nil
+	case ir.Bool:
+		truths := make([]bool, len(t.data))
+		for i, b := range t.data {
+			truths[i] = b != 0
+		}
+		return dense(t.shape, truths), nil
+	default:
+		return dense(t.shape, element.Decode[float32](d, t.data)), nil
+	}
+}
+
+func dense[T any](shape []int, values []T) *tensor.Dense {
+	if len(shape) == 0 {
+		return tensor.New(tensor.FromScalar(values[0]))
+	}
+	return tensor.New(tensor.WithShape(shape...), tensor.WithBacking(values))
+}
+
+// Float gives the element of a tensor that has only one.
+func (t *Tensor) Float() (float64, error) {
+	d := ir.DType(t.DType)
+	switch {
+	case t.data == nil:
+		return 0, fmt.Errorf("%q: %w", t.Name, ErrNoData)
+	case int64(len(t.data)) != d.Size():
+		return 0, fmt.Errorf("%q has shape %v, not one element", t.Name, t.shape)
+	}
+	return element.Decode[float64](d, t.data)[0], nil
+}
+
+// Set gives an input or a state a new value. t is the whole tensor; each rank of this process takes
+// its share. Numbers are converted to the declared dtype, but floats never to integers.
+func (s *Session) Set(name string, t tensor.Tensor) error {
+	declared, err := s.inner.Type(name)
+	if err != nil {
+		return err
+	}
+	data, err := encode(t, declared.DType, declared.Shape)
+	switch {
+	case err != nil:
+		return fmt.Errorf("setting %q: %w", name, err)
+	case s.fake:
+		return s.inner.MarkSetEverywhere(name)
+	}
+	return s.inner.Set(name, data)
+}
+
+// SetOn is Set for what one rank holds, padding included, which must be zeros.
+func (s *Session) SetOn(rank int, name string, t tensor.Tensor) error {
+	declared, err := s.inner.On(rank, name)
+	if err != nil {
+		return err
+	}
+	data, err := encode(t, declared.Type.DType, declared.Type.LocalShape())
+	if err != nil {
+		return fmt.Errorf("setting %q on rank %d: %w", name, rank, err)
+	}
+	return s.inner.SetOn(rank, name, data)
+}
+
+// SetFloat is Set for a scalar.
+func (s *Session) SetFloat(name string, x float64) error {
+	return s.Set(name, tensor.New(tensor.FromScalar(x)))
+}
+
+// Get copies a whole input, state or output, all of which this process must hold; see Collect.
+func (s *Session) Get(name string) (*Tensor, error) {
+	return s.whole(name, func() ([]byte, error) { return s.inner.Get(name) })
+}
+
+func (s *Session) whole(name string, read func() ([]byte, error)) (*Tensor, error) {
+	ranks, declared, err := s.inner.Sources(name)
+	if err != nil {
+		return nil, err
+	}
+	return s.tensor(ranks[0], name, declared.Shape, read)
+}
+
+// GetOn copies what one rank holds of a tensor, padding included.
+func (s *Session) GetOn(rank int, name string) (*Tensor, error) {
+	declared, err := s.inner.On(rank, name)
+	if err != nil {
+		return nil, err
+	}
+	return s.tensor(rank, name, declared.Type.LocalShape(), func() ([]byte, error) { return s.inner.GetOn(rank, name) })
+}
+
+func (s *Session) tensor(rank int, name string, shape []int64, read func() ([]byte, error)) (t *Tensor, err error) {
+	t = &Tensor{Name: name}
+	t.Type, _ = publicJob(s.program.result.Job).TypeOn(rank, name)
+	for _, size := range shape {
+		t.shape = append(t.shape, int(size))
+	}
+	if !s.fake {
+		if t.data, err = read(); err != nil {
+			return nil, err
+		}
+	}
+	return t, nil
+}
+
+// Collect is Get across a Cluster. Every process calls it, for the same names in the same order;
+// rank 0 gets the tensor and the others nil.
+func (s *Session) Collect(ctx context.Context, name string) (*Tensor, error) {
+	if s.cluster == nil || s.fake {
+		return s.Get(name)
+	}
+	s.collected++
+	store, own := s.cluster.store, s.cluster.Rank()
+	key := func(what any) string { return fmt.Sprint(s.prefix, "collect/", s.collected, "/", what) }
+	sources, _, err := s.inner.Sources(name)
+	if err != nil {
+		return nil, err
+	}
+	if own != 0 {
+		if !slices.Contains(sources, own) {
+			return nil, nil
+		}
+		// Shares are sent only when asked for, so that the store never holds the whole model.
+		data, err := s.inner.GetOn(own, name)
+		if err == nil {
+			_, err = store.Get(ctx, key("wanted"))
+		}
+		if err == nil {
+			err = store.Set(ctx, key(own), data)
+		}
+		return nil, err
+	}
+	if err := store.Set(ctx, key("wanted"), nil); err != nil {
+		return nil, err
+	}
+	return s.whole(name, func() ([]byte, error) {
+		return s.inner.Assemble(name, func(rank int) ([]byte, error) {
+			if rank == 0 {
+				return s.inner.GetOn(0, name)
+			}
+			return store.Take(ctx, key(rank))
+		})
+	})
+}
+
+// encode gives a tensor's elements as memory of the declared dtype.
+func encode(t tensor.Tensor, d ir.DType, shape []int64) ([]byte, error) {
+	if t == nil || reflect.ValueOf(t).IsZero() {
+		return nil, errors.New("the tensor is nil")
+	}
+	sameShape := slices.EqualFunc(t.Shape(), shape, func(a int, b int64) bool { return int64(a) == b })
+	if !sameShape && (t.Shape().TotalSize() != 1 || ir.Product(shape) != 1) {
+		return nil, fmt.Errorf("the tensor has shape %v, not %v", []int(t.Shape()), shape)
+	}
+	elements, err := rowMajor(t)
+	if err != nil {
+		return nil, err
+	}
+	switch values := elements.(type) {
+	case []float32:
+		return encodeFloats(d, values)
+	case []float64:
+		return encodeFloats(d, values)
+	case []int:
+		return encodeInts(d, values)
+	case []int64:
+		return encodeInts(d, values)
+	case []int32:
+		return encodeInts(d, values)
+	case []uint16:
+		return encodeInts(d, values)
+	case []uint8:
+		return encodeInts(d, values)
+	case []bool:
+		numbers := make([]uint8, len(values))
+		for i, truth := range values {
+			if truth {
+				numbers[i] = 1
+			}
+		}
+		return element.Encode(d, numbers), nil
+	}
+	return nil, fmt.Errorf("elements of type %v are not supported", t.Dtype())
+}
+
+func encodeFloats[T float32 | float64](d ir.DType, values []T) ([]byte, error) {
+	if !d.IsFloat() {
+		return nil, fmt.Errorf("the tensor holds floats, not %v", d)
+	}
+	return element.Encode(d, values), nil
+}
+
+func encodeInts[T int | int64 | int32 | uint16 | uint8](d ir.DType, values []T) ([]byte, error) {
+	if i := slices.IndexFunc(values, func(x T) bool { return int64(x) > math.MaxInt32 || int64(x) < math.MinInt32 }); i >= 0 && d == ir.I32 {
+		return nil, fmt.Errorf("i32 does not hold element %d, %d", i, values[i])
+	}
+	return element.Encode(d, values), nil
+}
+
+// rowMajor gives a tensor's elements as a slice, whatever view of its memory the tensor is.
+func rowMajor(t tensor.Tensor) (any, error) {
+	data, count := reflect.ValueOf(t.Data()), max(t.Shape().TotalSize(), 1)
+	if data.Kind() == reflect.Slice && data.Len() == count && !t.RequiresIterator() && t.DataOrder().IsRowMajor() {
+		return data.Interface(), nil
+	}
+	elements := reflect.MakeSlice(reflect.SliceOf(t.Dtype().Type), count, count)
+	if data.Kind() != reflect.Slice {
+		elements.Index(0).Set(data)
+		return elements.Interface(), nil
+	}
+	shape, at := t.Shape(), make([]int, t.Dims())
+	for i := range count {
+		x, err := t.At(at...)
+		if err != nil {
+			return nil, err
+		}
+		elements.Index(i).Set(reflect.ValueOf(x))
+		for d := len(at) - 1; d >= 0; d-- {
+			if at[d] = (at[d] + 1) % shape[d]; at[d] != 0 {
+				break
+			}
+		}
+	}
+	return elements.Interface(), nil
+}
