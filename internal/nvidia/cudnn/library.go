@@ -74,7 +74,7 @@ func check(call string, code status) error {
 // safe for concurrent use.
 type Handle struct {
 	raw     uintptr
-	version int
+	version int // major×10000 + minor×100 + patch
 }
 
 // NewHandle loads cuDNN and binds a handle to the current context.
@@ -88,9 +88,6 @@ func NewHandle() (*Handle, error) {
 	}
 	return h, nil
 }
-
-// Version returns cuDNN's version as major×10000 + minor×100 + patch.
-func (h *Handle) Version() int { return h.version }
 
 // Close releases the handle. Close its plans first.
 func (h *Handle) Close() error {

@@ -1,8 +1,6 @@
 package driver
 
 import (
-	"fmt"
-
 	"github.com/lockstep-ml/lockstep/internal/nvidia/dl"
 )
 
@@ -19,14 +17,6 @@ type Device int32
 
 // Context is a CUcontext. Zero is no context.
 type Context uintptr
-
-// UUID identifies a GPU across processes and hosts.
-type UUID [16]byte
-
-// String formats the UUID as nvidia-smi does.
-func (u UUID) String() string {
-	return fmt.Sprintf("GPU-%x-%x-%x-%x-%x", u[:4], u[4:6], u[6:8], u[8:10], u[10:])
-}
 
 // DeviceCount returns the number of visible GPUs, without creating a context.
 // With no working driver it returns 0 and the reason.
@@ -48,11 +38,6 @@ func (d Device) Name() (string, error) {
 	name := make([]byte, 256)
 	err := call("cuDeviceGetName", func() result { return cuDeviceGetName(name, int32(len(name)), d) })
 	return dl.CString(name), err
-}
-
-// UUID returns the device's identity.
-func (d Device) UUID() (UUID, error) {
-	return fetch("cuDeviceGetUuid", func(u *UUID) result { return cuDeviceGetUUID(u, d) })
 }
 
 // TotalMemory returns the size of the device's memory in bytes.
@@ -88,11 +73,6 @@ func (d Device) attribute(attribute int32) (int, error) {
 // this device. It does not make the context current.
 func (d Device) RetainPrimaryContext() (Context, error) {
 	return fetch("cuDevicePrimaryCtxRetain", func(c *Context) result { return cuDevicePrimaryCtxRetain(c, d) })
-}
-
-// ReleasePrimaryContext undoes one RetainPrimaryContext.
-func (d Device) ReleasePrimaryContext() error {
-	return call("cuDevicePrimaryCtxRelease", func() result { return cuDevicePrimaryCtxRelease(d) })
 }
 
 // CurrentContext returns the calling thread's context, or zero.

@@ -19,19 +19,12 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func TestUUIDString(t *testing.T) {
-	uuid := driver.UUID{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
-	require.Equal(t, "GPU-00010203-0405-0607-0809-0a0b0c0d0e0f", uuid.String())
-}
-
 func TestDeviceProperties(t *testing.T) {
 	drivertest.Open(t)
 	device := must(driver.CurrentDevice())
 	require.Equal(t, must(driver.GetDevice(0)), device)
 	require.Equal(t, must(device.RetainPrimaryContext()), must(driver.CurrentContext()))
-	require.NoError(t, device.ReleasePrimaryContext())
 	require.Regexp(t, `^[ -~]+$`, must(device.Name()))
-	require.NotZero(t, must(device.UUID()))
 	require.Positive(t, must(device.Multiprocessors()))
 	free, total, err := driver.MemoryInfo()
 	require.NoError(t, err)
@@ -48,23 +41,21 @@ func TestErrorsNameTheCall(t *testing.T) {
 
 func TestCopiesAcrossStreams(t *testing.T) {
 	gpu := drivertest.Open(t)
-	first, second := gpu.Alloc(8), gpu.Alloc(8)
+	memory := gpu.Alloc(8)
 	host, other := must(driver.AllocHost(8)), must(driver.NewHighPriorityStream())
 	start, end, ready := must(driver.NewTimingEvent()), must(driver.NewTimingEvent()), must(driver.NewEvent())
 
 	require.NoError(t, start.Record(gpu.Stream))
-	require.NoError(t, gpu.Stream.CopyToDevice(first, []byte("lockstep")))
-	require.NoError(t, gpu.Stream.Memset(first+2, '-', 3))
+	require.NoError(t, gpu.Stream.CopyToDevice(memory, []byte("lockstep")))
+	require.NoError(t, gpu.Stream.Memset(memory+2, '-', 3))
 	require.NoError(t, ready.Record(gpu.Stream))
 	require.NoError(t, other.WaitEvent(ready))
-	require.NoError(t, other.Copy(second, first, 8))
-	require.NoError(t, other.CopyToHost(host.Bytes, second))
+	require.NoError(t, other.CopyToHost(host.Bytes, memory))
 	require.NoError(t, end.Record(other))
 	require.NoError(t, other.Synchronize())
 
 	require.Equal(t, "lo---tep", string(host.Bytes))
 	require.True(t, must(other.Query()))
-	require.True(t, must(ready.Query()))
 	require.Positive(t, must(driver.Elapsed(start, end)))
 	for _, release := range []func() error{start.Destroy, end.Destroy, ready.Destroy, other.Destroy, host.Free} {
 		require.NoError(t, release())

@@ -31,17 +31,15 @@ var (
 	cuGetErrorName     func(code result, name **byte) result
 	cuGetErrorString   func(code result, text **byte) result
 
-	cuDeviceGetCount          func(count *int32) result
-	cuDeviceGet               func(device *Device, ordinal int32) result
-	cuDeviceGetName           func(name []byte, size int32, device Device) result
-	cuDeviceGetUUID           func(uuid *UUID, device Device) result
-	cuDeviceTotalMem          func(bytes *int64, device Device) result
-	cuDeviceGetAttribute      func(value *int32, attribute int32, device Device) result
-	cuDevicePrimaryCtxRetain  func(context *Context, device Device) result
-	cuDevicePrimaryCtxRelease func(device Device) result
-	cuCtxGetCurrent           func(context *Context) result
-	cuCtxSetCurrent           func(context Context) result
-	cuCtxGetDevice            func(device *Device) result
+	cuDeviceGetCount         func(count *int32) result
+	cuDeviceGet              func(device *Device, ordinal int32) result
+	cuDeviceGetName          func(name []byte, size int32, device Device) result
+	cuDeviceTotalMem         func(bytes *int64, device Device) result
+	cuDeviceGetAttribute     func(value *int32, attribute int32, device Device) result
+	cuDevicePrimaryCtxRetain func(context *Context, device Device) result
+	cuCtxGetCurrent          func(context *Context) result
+	cuCtxSetCurrent          func(context Context) result
+	cuCtxGetDevice           func(device *Device) result
 
 	cuMemGetInfo              func(free, total *int64) result
 	cuMemAlloc                func(address *uintptr, bytes int64) result
@@ -51,7 +49,6 @@ var (
 	cuMemFreeHost             func(host *byte) result
 	cuMemcpyHtoDAsync         func(dst uintptr, src []byte, bytes int64, stream Stream) result
 	cuMemcpyDtoHAsync         func(dst []byte, src uintptr, bytes int64, stream Stream) result
-	cuMemcpyDtoDAsync         func(dst, src uintptr, bytes int64, stream Stream) result
 	cuMemsetD8Async           func(dst uintptr, value byte, bytes int64, stream Stream) result
 
 	cuCtxGetStreamPriorityRange func(least, greatest *int32) result
@@ -63,7 +60,6 @@ var (
 
 	cuEventCreate      func(event *Event, flags uint32) result
 	cuEventRecord      func(event Event, stream Stream) result
-	cuEventQuery       func(event Event) result
 	cuEventElapsedTime func(milliseconds *float32, start, end Event) result
 	cuEventDestroy     func(event Event) result
 
@@ -96,11 +92,9 @@ var library = dl.Library{
 		dl.Func(&cuDeviceGetCount, "cuDeviceGetCount"),
 		dl.Func(&cuDeviceGet, "cuDeviceGet"),
 		dl.Func(&cuDeviceGetName, "cuDeviceGetName"),
-		dl.Func(&cuDeviceGetUUID, "cuDeviceGetUuid_v2"),
 		dl.Func(&cuDeviceTotalMem, "cuDeviceTotalMem_v2"),
 		dl.Func(&cuDeviceGetAttribute, "cuDeviceGetAttribute"),
 		dl.Func(&cuDevicePrimaryCtxRetain, "cuDevicePrimaryCtxRetain"),
-		dl.Func(&cuDevicePrimaryCtxRelease, "cuDevicePrimaryCtxRelease_v2"),
 		dl.Func(&cuCtxGetCurrent, "cuCtxGetCurrent"),
 		dl.Func(&cuCtxSetCurrent, "cuCtxSetCurrent"),
 		dl.Func(&cuCtxGetDevice, "cuCtxGetDevice"),
@@ -112,7 +106,6 @@ var library = dl.Library{
 		dl.Func(&cuMemFreeHost, "cuMemFreeHost"),
 		dl.Func(&cuMemcpyHtoDAsync, "cuMemcpyHtoDAsync_v2"),
 		dl.Func(&cuMemcpyDtoHAsync, "cuMemcpyDtoHAsync_v2"),
-		dl.Func(&cuMemcpyDtoDAsync, "cuMemcpyDtoDAsync_v2"),
 		dl.Func(&cuMemsetD8Async, "cuMemsetD8Async"),
 		dl.Func(&cuCtxGetStreamPriorityRange, "cuCtxGetStreamPriorityRange"),
 		dl.Func(&cuStreamCreateWithPriority, "cuStreamCreateWithPriority"),
@@ -122,7 +115,6 @@ var library = dl.Library{
 		dl.Func(&cuStreamDestroy, "cuStreamDestroy_v2"),
 		dl.Func(&cuEventCreate, "cuEventCreate"),
 		dl.Func(&cuEventRecord, "cuEventRecord"),
-		dl.Func(&cuEventQuery, "cuEventQuery"),
 		dl.Func(&cuEventElapsedTime, "cuEventElapsedTime_v2", "cuEventElapsedTime"),
 		dl.Func(&cuEventDestroy, "cuEventDestroy_v2"),
 		dl.Func(&cuModuleLoadData, "cuModuleLoadData"),
@@ -160,16 +152,4 @@ func fetch[T any](name string, f func(out *T) result) (T, error) {
 	var value T
 	err := call(name, func() result { return f(&value) })
 	return value, err
-}
-
-// finished is call for a query, where "not ready" is an answer and no failure.
-func finished(name string, query func() result) (bool, error) {
-	if err := initialize(); err != nil {
-		return false, err
-	}
-	code := query()
-	if code == notReady {
-		return false, nil
-	}
-	return code == success, check(name, code)
 }

@@ -66,11 +66,6 @@ func (s Stream) CopyToHost(dst []byte, src uintptr) error {
 	return call("cuMemcpyDtoHAsync", func() result { return cuMemcpyDtoHAsync(dst, src, int64(len(dst)), s) })
 }
 
-// Copy enqueues a copy between two device ranges that do not overlap.
-func (s Stream) Copy(dst, src uintptr, bytes int64) error {
-	return call("cuMemcpyDtoDAsync", func() result { return cuMemcpyDtoDAsync(dst, src, bytes, s) })
-}
-
 // Memset enqueues a fill of device memory with one byte.
 func (s Stream) Memset(dst uintptr, value byte, bytes int64) error {
 	return call("cuMemsetD8Async", func() result { return cuMemsetD8Async(dst, value, bytes, s) })

@@ -35,7 +35,11 @@ func newStream(priority int32) (Stream, error) {
 
 // Query reports whether all of the stream's work has finished.
 func (s Stream) Query() (bool, error) {
-	return finished("cuStreamQuery", func() result { return cuStreamQuery(s) })
+	err := call("cuStreamQuery", func() result { return cuStreamQuery(s) })
+	if hasCode(err, notReady) {
+		return false, nil
+	}
+	return err == nil, err
 }
 
 // Synchronize blocks until all of the stream's work has finished.
@@ -73,11 +77,6 @@ func newEvent(flags uint32) (Event, error) {
 // Record marks the work enqueued on the stream so far.
 func (e Event) Record(stream Stream) error {
 	return call("cuEventRecord", func() result { return cuEventRecord(e, stream) })
-}
-
-// Query reports whether the recorded work has finished.
-func (e Event) Query() (bool, error) {
-	return finished("cuEventQuery", func() result { return cuEventQuery(e) })
 }
 
 // Destroy releases the event.

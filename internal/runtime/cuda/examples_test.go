@@ -27,18 +27,20 @@ func examples() []example {
 		attentionExamples(), windowExamples())
 }
 
-// adamW updates a parameter with a bf16 gradient, and raises a scalar to a power on the way.
+// adamW is shaped like that update: it has a bf16 gradient, and raises a scalar to a power on the way.
 func adamW(b *tracer, size int64) []*ir.Value {
-	f32 := func(op *ir.Op, args ...int) ir.Step { return ir.Step{Op: op, DType: ir.F32, Args: args} }
-	const weight, gradient, mean, square, step = 0, 1, 2, 3, 4
-	body := &ir.Region{Results: []int{18, 8, 11, 19}, Steps: []ir.Step{
-		5 - 5: {Op: ir.Const, DType: ir.F32, Number: 0.9},
-		6 - 5: f32(ir.Cast, gradient), f32(ir.Mul, mean, 5), f32(ir.Add, 7, 6),
-		9 - 5: f32(ir.Mul, 6, 6), f32(ir.Abs, square), f32(ir.Add, 9, 10),
-		12 - 5: f32(ir.Pow, 5, step), f32(ir.Div, 11, 12), f32(ir.Sqrt, 13), f32(ir.Add, 14, 5),
-		16 - 5: f32(ir.Div, 8, 15), f32(ir.Mul, weight, 5), f32(ir.Sub, 17, 16),
-		19 - 5: {Op: ir.Cast, DType: ir.BF16, Args: []int{18}},
-	}}
+	const weight, gradient, mean, square, count = 0, 1, 2, 3, 4
+	body := &ir.Region{}
+	add := func(step ir.Step) int {
+		body.Steps = append(body.Steps, step)
+		return count + len(body.Steps)
+	}
+	f32 := func(op *ir.Op, args ...int) int { return add(ir.Step{Op: op, DType: ir.F32, Args: args}) }
+	rate, g := add(ir.Step{Op: ir.Const, DType: ir.F32, Number: 0.9}), f32(ir.Cast, gradient)
+	m, v := f32(ir.Add, f32(ir.Mul, mean, rate), g), f32(ir.Add, f32(ir.Mul, g, g), f32(ir.Abs, square))
+	divisor := f32(ir.Add, f32(ir.Sqrt, f32(ir.Div, v, f32(ir.Pow, rate, count))), rate)
+	w := f32(ir.Sub, f32(ir.Mul, weight, rate), f32(ir.Div, m, divisor))
+	body.Results = []int{w, m, v, add(ir.Step{Op: ir.Cast, DType: ir.BF16, Args: []int{w}})}
 	return b.ApplyAll(ir.Fused, ir.Attrs{Body: body}, nil,
 		b.input(ir.F32, size), b.input(ir.BF16, size), b.input(ir.F32, size), b.input(ir.F32, size), b.input(ir.F32))
 }

@@ -133,7 +133,8 @@ func TestStandInFillsAndLasts(t *testing.T) {
 		assert.Equal(t, ir.AllGather, timings[0].Instr.Node.Op)
 		assert.EqualValues(t, 1, timings[0].Times)
 		assert.GreaterOrEqual(t, timings[0].Duration, duration)
-		assert.True(t, slices.Equal(slices.Repeat(read(t, r, tensorNamed(r.program, "x")), 8), read(t, r, tensorNamed(r.program, "y"))))
+		x, y := read(t, r, tensorNamed(r.program, "x")), read(t, r, tensorNamed(r.program, "y"))
+		assert.True(t, slices.Equal(slices.Repeat(x, 8), y), "the result repeats the operand")
 	}
 }
 
