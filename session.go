@@ -69,6 +69,7 @@ type Session struct {
 	cluster *Cluster
 	prefix  string // of its keys in the cluster's store
 	fake    bool
+	gpu     *cuda.Rank // nil on other backends
 	// collected counts the calls of Collect, to keep their keys apart.
 	collected int
 }
@@ -126,8 +127,8 @@ func (s *Session) openRanks(ctx context.Context, o RunOptions) (map[int]backend.
 		if err != nil {
 			return nil, err
 		}
-		rank, err := cuda.Open(ctx, plan, options)
-		return map[int]backend.Rank{options.Rank: rank}, err
+		s.gpu, err = cuda.Open(ctx, plan, options)
+		return map[int]backend.Rank{options.Rank: s.gpu}, err
 	}
 	return nil, fmt.Errorf("there is no backend %d", o.Backend)
 }

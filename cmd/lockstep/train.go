@@ -32,6 +32,7 @@ type training struct {
 	flags *jobFlags
 
 	dataSource, device, export string
+	profile                    string
 	steps                      int64
 	seed                       uint64
 	rate, decay, clip          float64
@@ -63,6 +64,7 @@ func trainCommand(args []string) *cobra.Command {
 	f.StringVar(&t.device, "device", "", "cpu or cuda (default cuda if there is one)")
 	f.BoolVar(&t.shareGPU, "share-gpu", false, "let several ranks use one GPU, for testing")
 	f.StringVar(&t.export, "export", "", "a folder for config.json and safetensors that transformers loads")
+	f.StringVar(&t.profile, "profile", "", "time each kernel of one more step on the GPU: print a table, and write this Perfetto trace")
 	f.DurationVar(&t.timeout, "timeout", 10*time.Minute, "how long a collective, or start-up, may wait for a rank; 0 is forever")
 	f.BoolVar(&t.asJSON, "json", false, "print a line of JSON as each step ends")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return t.run(cmd.Context()) }
@@ -107,6 +109,9 @@ func (t *training) run(ctx context.Context) (err error) {
 	backend, local, gpus, err := t.chooseDevice()
 	if err != nil {
 		return err
+	}
+	if t.profile != "" && (backend != lockstep.CUDA || t.steps == 0) {
+		return errors.New("--profile needs a GPU and at least one step")
 	}
 	if t.job, err = t.flags.trace(nil, map[lockstep.Backend]string{lockstep.Host: "f32", lockstep.CUDA: "bf16"}[backend]); err != nil {
 		return err
@@ -220,7 +225,10 @@ func (t *training) train(ctx context.Context, backend lockstep.Backend) (err err
 			}
 		}
 	}
-	return failed(t.exportWeights(ctx, session))
+	if err := t.exportWeights(ctx, session); err != nil {
+		return failed(err)
+	}
+	return failed(t.writeProfile(ctx, session))
 }
 
 func (t *training) exportWeights(ctx context.Context, session *lockstep.Session) error {

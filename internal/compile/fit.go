@@ -74,7 +74,7 @@ func (b *build) fit(config passes.Config) error {
 		}
 		over := excess(rung)
 		config.Recompute = ladder[rung]
-		if err := b.squeeze(config, over); err != nil || b.fits() || rung == top {
+		if err := b.squeeze(config, over, rung == top); err != nil || b.fits() || rung == top {
 			return err
 		}
 	}
@@ -117,9 +117,10 @@ func (b *build) settle(config *passes.Config) *ir.Graph {
 	return b.settled
 }
 
-// squeeze schedules one choice of recomputation under ever lower ceilings until the arena fits. At
-// the last it moves nothing, and leaves out the passes that take memory.
-func (b *build) squeeze(config passes.Config, excess int64) error {
+// squeeze schedules one choice of recomputation under ever lower ceilings until the arena fits. As
+// a last resort it moves nothing, and leaves out the passes that take memory. Below the top of the
+// ladder it gives up early, since one more layer's recomputation costs far less than lost overlap.
+func (b *build) squeeze(config passes.Config, excess int64, lastResort bool) error {
 	config.Ceiling = b.MemoryLimit
 	if excess > 0 { // hopeless, so answer for a device that is large enough
 		config.Ceiling = 2 * (b.MemoryLimit + excess)
@@ -131,11 +132,11 @@ func (b *build) squeeze(config passes.Config, excess int64) error {
 			return err
 		}
 		b.best = &attempt{config, g, program}
-		if b.fits() || excess > 0 || config.Ceiling == 0 || len(program.Streams) == 1 && len(program.Groups) == 0 {
+		if b.fits() || excess > 0 || config.Ceiling == 0 || len(program.Groups) == 0 || tries == 1 && !lastResort {
 			return nil
 		}
 		config.Ceiling = min(config.Ceiling, passes.LivePeak(g)) - (program.ArenaBytes-b.MemoryLimit)<<tries
-		if tries == 2 || config.Ceiling <= 0 {
+		if tries == 4 || config.Ceiling <= 0 {
 			config.Ceiling = 0
 			config.Disable = slices.DeleteFunc(slices.Concat(config.Disable, []string{"split-matmul", "bucket"}),
 				func(name string) bool { return slices.Contains(config.Force, name) })

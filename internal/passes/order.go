@@ -10,9 +10,9 @@ import (
 // is reduced and summed as soon as it exists, wherever the program happened to ask for these.
 func order(g *ir.Graph, _ *Config) {
 	readBy, fromLeaves := readers(g), madeFromLeaves(g)
-	keys, gradient := make([]int, len(g.Nodes)), make([]bool, len(g.Nodes))
+	keys := make([]int, len(g.Nodes))
 	for _, n := range g.Nodes {
-		keys[n.ID], gradient[n.ID] = n.ID, n.Stage == ir.Backward
+		keys[n.ID] = n.ID
 		var anchor *ir.Node // the last to run of those that n waits for
 		var freed int64
 		for _, v := range n.In {
@@ -30,10 +30,10 @@ func order(g *ir.Graph, _ *Config) {
 		case fromLeaves[n.ID] || n.Op.Class == ir.View:
 			keys[n.ID] = math.MaxInt // reorder pulls it in when it is needed
 		case fixed(n) || heavy(n) || n.Op.Class == ir.Sink || n.Stage != ir.Forward:
-		case anchor == nil || !gradient[anchor.ID] || anchor.Section != n.Section:
+		case anchor == nil || anchor.Stage != ir.Backward || anchor.Section != n.Section:
 		// Widening to f32 on the way to a reduction doubles a gradient for a moment.
 		case bytesOf(n.Out) <= 2*freed || n.Op == ir.Fold:
-			keys[n.ID], gradient[n.ID] = keys[anchor.ID], true
+			keys[n.ID], n.Stage = keys[anchor.ID], ir.Backward
 		}
 	}
 	reorder(g, keys)
