@@ -238,7 +238,7 @@ func encodeInts[T int | int64 | int32 | uint16 | uint8](d ir.DType, values []T) 
 // rowMajor gives a tensor's elements as a slice, whatever view of its memory the tensor is.
 func rowMajor(t tensor.Tensor) (any, error) {
 	data, count := reflect.ValueOf(t.Data()), max(t.Shape().TotalSize(), 1)
-	if data.Kind() == reflect.Slice && data.Len() == count && !t.RequiresIterator() && t.DataOrder().IsRowMajor() {
+	if data.Kind() == reflect.Slice && data.Len() == count && slices.Equal(t.Strides(), t.Shape().CalcStrides()) {
 		return data.Interface(), nil
 	}
 	elements := reflect.MakeSlice(reflect.SliceOf(t.Dtype().Type), count, count)
