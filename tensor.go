@@ -205,6 +205,12 @@ func encode(t tensor.Tensor, d ir.DType, shape []int64) ([]byte, error) {
 		return encodeInts(d, values)
 	case []int32:
 		return encodeInts(d, values)
+	case []uint32:
+		return encodeInts(d, values)
+	case []int16:
+		return encodeInts(d, values)
+	case []int8:
+		return encodeInts(d, values)
 	case []uint16:
 		return encodeInts(d, values)
 	case []uint8:
@@ -228,7 +234,7 @@ func encodeFloats[T float32 | float64](d ir.DType, values []T) ([]byte, error) {
 	return element.Encode(d, values), nil
 }
 
-func encodeInts[T int | int64 | int32 | uint16 | uint8](d ir.DType, values []T) ([]byte, error) {
+func encodeInts[T int | int64 | int32 | int16 | int8 | uint32 | uint16 | uint8](d ir.DType, values []T) ([]byte, error) {
 	if i := slices.IndexFunc(values, func(x T) bool { return int64(x) > math.MaxInt32 || int64(x) < math.MinInt32 }); i >= 0 && d == ir.I32 {
 		return nil, fmt.Errorf("i32 does not hold element %d, %d", i, values[i])
 	}
