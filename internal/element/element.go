@@ -12,7 +12,7 @@ import (
 
 // A Number is a Go type that holds tensor elements.
 type Number interface {
-	~uint8 | ~uint16 | ~int32 | ~int64 | ~int | ~float32 | ~float64
+	~uint8 | ~uint16 | ~uint32 | ~int8 | ~int16 | ~int32 | ~int64 | ~int | ~float32 | ~float64
 }
 
 // View reads memory, which must be aligned for T, as elements.
