@@ -133,10 +133,13 @@ func (s *Session) tensor(rank int, name string, shape []int64, read func() ([]by
 	for _, size := range shape {
 		t.shape = append(t.shape, int(size))
 	}
-	if !s.fake {
-		if t.data, err = read(); err != nil {
-			return nil, err
-		}
+	if s.fake {
+		_, err = s.inner.Readable(rank, name)
+	} else {
+		t.data, err = read()
+	}
+	if err != nil {
+		return nil, err
 	}
 	return t, nil
 }

@@ -72,19 +72,28 @@ func (s *Session) MarkSet(rank int, name string) { delete(s.unset, rankTensor{ra
 func (s *Session) MarkSetEverywhere(name string) error {
 	ranks, _, err := s.holders(name, s.order)
 	for _, rank := range ranks {
+		if s.tensors[s.plan.Job.ProgramOf(rank)][name].Op == ir.Output {
+			return fmt.Errorf("%q is an output and cannot be set", name)
+		}
 		s.MarkSet(rank, name)
 	}
 	return err
 }
 
+// Readable is On for a tensor that has a value.
+func (s *Session) Readable(rank int, name string) (*lower.Tensor, error) {
+	t, err := s.On(rank, name)
+	if err == nil && t.Op == ir.Output && s.steps == 0 {
+		return nil, fmt.Errorf("output %q has no value before the first step", name)
+	}
+	return t, err
+}
+
 // GetOn reads the memory that one rank holds of a tensor, padding included.
 func (s *Session) GetOn(rank int, name string) ([]byte, error) {
-	t, err := s.On(rank, name)
+	t, err := s.Readable(rank, name)
 	if err != nil {
 		return nil, err
-	}
-	if t.Op == ir.Output && s.steps == 0 {
-		return nil, fmt.Errorf("output %q has no value before the first step", name)
 	}
 	data := element.Alloc(t.Span.Bytes)
 	return data, s.ranks[rank].Read(t.Span.Offset, data)
