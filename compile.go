@@ -97,7 +97,7 @@ func Compile(job *graph.Job, o Options) (*Program, error) {
 		Disable: o.DisablePasses, Force: o.ForcePasses,
 	})
 	if report, ok := errors.AsType[*check.Report](err); ok {
-		return nil, &CheckError{Ranks: report.Ranks, Report: report.Text}
+		return nil, &CheckError{Ranks: report.Ranks, Report: report.Error()}
 	} else if err != nil {
 		return nil, err
 	}
