@@ -103,7 +103,8 @@ func (t *tape) back(n *Node) {
 	reached := slices.ContainsFunc(n.Out, func(y *Value) bool { return t.grads[y.ID] != nil })
 	// Where programs differ, a member whose loss does not depend on a collective still owes its
 	// peers their gradients.
-	owed := len(b.manual) > 0 && n.Op.Class == Collective && len(n.Out) > 0 && n.ID >= b.gradStart
+	owed := len(b.manual) > 0 && n.Op.Class == Collective && len(n.Out) > 0 && n.ID >= b.gradStart &&
+		(n.Trip == 0 || n.Trip == b.Trip)
 	if t.inner[n.ID] || n.Op == Detach ||
 		!t.peersExpect(n) && (!slices.Contains(wanted, true) || !reached && (!owed || !t.isActive(n.Out[0]))) {
 		return
