@@ -65,14 +65,14 @@ func foldIntoCollective(shard *ir.Node, uses []int32) {
 		gather.Attrs.Group.Equal(shard.Attrs.Group):
 		shard.Op, shard.Attrs, shard.In[0] = ir.Relabel, ir.Attrs{}, gather.In[0]
 		uses[gather.In[0].ID]++
-	case c.Op == ir.AllReduce && len(c.In) == 1 && uses[v.ID] == 1 && !c.Effect && c.Section == shard.Section &&
+	case c.Op == ir.AllReduce && len(c.In) == 1 && uses[v.ID] == 1 && !fixed(c) && !fixed(shard) && c.Section == shard.Section &&
 		c.Attrs.Group.Equal(shard.Attrs.Group):
 		if len(views) == 0 {
 			shard.In[0] = c.In[0]
 		} else {
 			views[len(views)-1].In[0] = c.In[0]
 		}
-		shard.Op, shard.Attrs, shard.Stream = ir.ReduceScatter, c.Attrs, c.Stream
+		shard.Op, shard.Attrs = ir.ReduceScatter, c.Attrs
 		shard.Why = "an all-reduce of which each rank keeps one chunk"
 	}
 }
