@@ -64,6 +64,8 @@ func (d *digest) instr(in *Instr) {
 	}
 	d.text(in.Node.Op.Name)
 	d.attrs(&in.Node.Attrs)
+	d.windows(in.Node.In)
+	d.windows(in.Node.Out)
 	numbers(d, in.Scratch.Offset, in.Scratch.Bytes)
 	for _, operands := range [][]Operand{in.In, in.Out} {
 		for _, o := range operands {
@@ -74,7 +76,27 @@ func (d *digest) instr(in *Instr) {
 	}
 }
 
+// windows adds what tells a kernel which part of each whole tensor its rank holds.
+func (d *digest) windows(values []*ir.Value) {
+	for _, v := range values {
+		for i, dim := range v.Type.Dims {
+			if !dim.Equal(ir.Dim{}) {
+				numbers(d, int64(i), v.Type.Shape[i], dim.Pad)
+				d.parts(dim.Parts)
+			}
+		}
+	}
+}
+
+func (d *digest) parts(parts []ir.Part) {
+	numbers(d, len(parts))
+	for _, p := range parts {
+		numbers(d, p.Lo, p.Hi)
+	}
+}
+
 func (d *digest) attrs(a *ir.Attrs) {
+	d.parts(a.Group.Axes)
 	numbers(d, int64(a.Dim), a.Start, a.Size, int64(a.DType), int64(a.Salt), int64(a.Reducer), int64(a.Root))
 	numbers(d, a.Dims...)
 	d.floats(a.Scale, a.Eps, a.Mean, a.Std)
