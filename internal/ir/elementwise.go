@@ -32,28 +32,32 @@ func init() {
 	}
 	Cast.Attrs = attrs(attrDType)
 	Fused.Def = Def{Class: Elementwise, Operands: [2]int{1, -1}, Attrs: attrs(attrBody), Overwrites: overwritesAny,
-		Meta: func(s *Signature) {
-			s.require(s.Attrs.Body != nil, "it needs a body")
-			common := s.broadcast()
-			s.dirties(common...)
-			dtypes := dtypesOf(s.In)
-			for _, step := range s.Attrs.Body.Steps {
-				if step.Op != Const {
-					args := make([]DType, len(step.Args))
-					for i, arg := range step.Args {
-						s.require(arg >= 0 && arg < len(dtypes), "its body reads a value that it lacks")
-						args[i] = dtypes[arg]
-					}
-					s.require(s.scalarDType(step.Op, step.DType, args) == step.DType, "its body mistypes %s", step.Op.Name)
-				}
-				dtypes = append(dtypes, step.DType)
+		Meta: func(s *Signature) { fusedMeta(s) }}
+}
+
+// fusedMeta types a region, and returns the factors of its results.
+func fusedMeta(s *Signature) []factor {
+	s.require(s.Attrs.Body != nil, "it needs a body")
+	common := s.broadcast()
+	s.dirties(common...)
+	dtypes := dtypesOf(s.In)
+	for _, step := range s.Attrs.Body.Steps {
+		if step.Op != Const {
+			args := make([]DType, len(step.Args))
+			for i, arg := range step.Args {
+				s.require(arg >= 0 && arg < len(dtypes), "its body reads a value that it lacks")
+				args[i] = dtypes[arg]
 			}
-			for _, r := range s.Attrs.Body.Results {
-				s.require(r >= 0 && r < len(dtypes), "its body returns a value that it lacks")
-				s.result(dtypes[r], common...)
-			}
-			s.require(len(s.results) > 0, "its body returns nothing")
-		}}
+			s.require(s.scalarDType(step.Op, step.DType, args) == step.DType, "its body mistypes %s", step.Op.Name)
+		}
+		dtypes = append(dtypes, step.DType)
+	}
+	for _, r := range s.Attrs.Body.Results {
+		s.require(r >= 0 && r < len(dtypes), "its body returns a value that it lacks")
+		s.result(dtypes[r], common...)
+	}
+	s.require(len(s.results) > 0, "its body returns nothing")
+	return common
 }
 
 func dtypesOf(types []Type) []DType {
@@ -146,7 +150,7 @@ func (b *Builder) Cast(x *Value, d DType) *Value {
 func (n *Node) Region() *Region {
 	op := n.Op
 	switch op {
-	case Fused:
+	case Fused, FusedFold:
 		return n.Attrs.Body
 	case Accumulate:
 		op = Add

@@ -125,25 +125,33 @@ func (b *Builder) Scatter(indices, rows *Value, like Type) *Value {
 }
 
 func foldMeta(s *Signature) {
-	dims, reducer := s.Attrs.Dims, s.Attrs.Reducer
-	s.require(len(dims) > 0, "it needs a dimension")
-	s.require(s.In[0].DType != Bool || reducer == Max || reducer == Min, "bool has only max and min")
-	in := s.free(len(s.In[0].Shape))
-	for i, d := range dims {
-		s.requireDim(0, d)
-		s.require(d == dims[0]+i, "dimensions %v are not adjacent", dims)
+	reducer, in := s.Attrs.Reducer, s.free(len(s.In[0].Shape))
+	dtype, kept := s.folded(s.In[0].DType, in)
+	for _, d := range s.Attrs.Dims {
 		if reducer != Sum && reducer != SumSquares { // only sums have a partial form
 			in[d] = s.whole(0)
 		}
 	}
 	s.operand(0, in...)
-	s.result(s.outputDType(s.In[0].DType), with(in[:dims[0]], in[dims[0]+len(dims):]...)...)
+	s.result(dtype, kept...)
 	switch reducer {
 	case Sum:
 		s.linear = []uint64{1}
 	case Prod:
 		s.dirties(in...)
 	}
+}
+
+// folded gives the dtype and the factors that are left when terms are folded over Attrs.Dims.
+func (s *Signature) folded(terms DType, factors []factor) (DType, []factor) {
+	dims, reducer := s.Attrs.Dims, s.Attrs.Reducer
+	s.require(len(dims) > 0, "it needs a dimension")
+	s.require(terms != Bool || reducer == Max || reducer == Min, "bool has only max and min")
+	for i, d := range dims {
+		s.require(d >= 0 && d < len(factors), "there is no dimension %d", d)
+		s.require(d == dims[0]+i, "dimensions %v are not adjacent", dims)
+	}
+	return s.outputDType(terms), with(factors[:dims[0]], factors[dims[0]+len(dims):]...)
 }
 
 func foldGrad(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {

@@ -78,6 +78,41 @@ func AsMatrix(shape, strides []int64) (Matrix, bool) {
 	return m, m.Column == 1 && m.Row >= columns || m.Row == 1 && m.Column >= rows
 }
 
+// Pitch describes a [batch, seq, ...] value whose tokens are each dense, and lie evenly apart: a slice
+// of the columns of a matrix with a row for each token. It gives the stride between tokens.
+func Pitch(shape, strides []int64) (int64, bool) {
+	width := Product(shape[2:])
+	tokens, ok := reshapeStrides(shape[:2], strides[:2], []int64{shape[0] * shape[1]})
+	if !ok || !IsDense(shape[2:], strides[2:]) {
+		return 0, false
+	}
+	if shape[0]*shape[1] == 1 || tokens[0] == width {
+		return width, true
+	}
+	return tokens[0], tokens[0] > width && tokens[0]%8 == 0 // for 16-byte accesses
+}
+
+// WritesInto reports whether the kernel behind v can put it in memory with the given strides, and
+// gives the strides with which it must write v's base.
+func (v *Value) WritesInto(strides []int64) ([]int64, bool) {
+	for w := v; w.Node.Op.Class == View; w = w.Node.In[0] {
+		if op := w.Node.Op; op != Reshape && op != Relabel && op != Detach {
+			return nil, false
+		}
+	}
+	base := v.Base()
+	own, ok := reshapeStrides(v.Local, strides, base.Local)
+	switch n := base.Node; {
+	case !ok || !n.Launches() || n.Op == Accumulate || n.Op == Concat:
+		return nil, false
+	case n.Op == Rotary || n.Op == AttentionGrad:
+		_, ok = Pitch(base.Local, own)
+		return own, ok
+	default:
+		return own, n.Op.Class == Elementwise || IsDense(base.Local, own)
+	}
+}
+
 // Accepts reports whether the node's kernel can read operand i with these strides.
 func (n *Node) Accepts(i int, strides []int64) bool {
 	shape := n.In[i].Local
@@ -85,8 +120,11 @@ func (n *Node) Accepts(i int, strides []int64) bool {
 	case n.Op.Class == View:
 		_, _, ok := n.Op.Strides(n, strides)
 		return ok
-	case n.Op.Class == Elementwise || n.Op == Concat:
+	case n.Op.Class == Elementwise || n.Op == Concat || n.Op == FusedFold:
 		return true
+	case n.Op == Rotary && i == 0 || (n.Op == Attention || n.Op == AttentionGrad) && i < 3:
+		_, ok := Pitch(shape, strides)
+		return ok
 	case n.Op == MatMul && i < 2:
 		_, ok := AsMatrix(shape, strides)
 		return ok

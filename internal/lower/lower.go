@@ -151,9 +151,11 @@ func (l *lowering) appendNode(instrs []Instr, n *ir.Node) []Instr {
 	switch {
 	case n.Op == ir.Concat:
 		part := in.Out[0]
-		for _, x := range in.In {
+		for i, x := range in.In {
 			part.Shape = x.Shape
-			instrs = append(instrs, copyInstr(n, in.Stream, x, part))
+			if x.Offset != part.Offset || l.memory.bufferOf[n.In[i].Base().ID] != l.memory.bufferOf[n.Out[0].ID] {
+				instrs = append(instrs, copyInstr(n, in.Stream, x, part))
+			}
 			part.Offset += x.Shape[n.Attrs.Dim] * part.Strides[n.Attrs.Dim] * x.DType.Size()
 		}
 		return instrs
@@ -185,7 +187,7 @@ func copyInstr(owner *ir.Node, stream int, from, to Operand) Instr {
 
 func (l *lowering) operand(v *ir.Value) Operand {
 	w := l.memory.views[v.ID]
-	offset := l.memory.bufferOf[v.Base().ID].offset + w.offset*v.Type.DType.Size()
+	offset := l.memory.bufferOf[v.Base().ID].offset + l.memory.partAt[v.Base()] + w.offset*v.Type.DType.Size()
 	return Operand{Offset: offset, DType: v.Type.DType, Shape: v.Local, Strides: w.strides}
 }
 

@@ -12,6 +12,7 @@ type buffer struct {
 	Resident
 	first, last int
 	permanent   bool // it outlasts the step
+	joined      bool // a concatenation, in which its parts are values of their own
 	offset      int64
 	readUntil   int // the position up to which the readers met so far may still be at work
 }
@@ -26,9 +27,10 @@ type view struct {
 type memory struct {
 	graph     *ir.Graph
 	buffers   []*buffer
-	views     []view    // by value ID
-	bufferOf  []*buffer // by the ID of a base value
-	scratch   []*buffer // by node ID
+	views     []view              // by value ID
+	bufferOf  []*buffer           // by the ID of a base value
+	partAt    map[*ir.Value]int64 // where a base value lies in a joined buffer, in bytes
+	scratch   []*buffer           // by node ID
 	named     map[string]*buffer
 	key       *buffer
 	lateSinks []*ir.Node // whose values are copied to their tensors when the step ends
@@ -56,6 +58,7 @@ func planMemory(g *ir.Graph, streamOf []int) (*memory, error) {
 				m.houseSink(n)
 			}
 		}
+		m.houseParts()
 		workspaces := map[int]*buffer{}
 		for _, n := range g.Nodes {
 			if n.Launches() {
@@ -202,7 +205,7 @@ func (m *memory) houseResults(n *ir.Node) {
 			if n.Op == ir.Accumulate {
 				dies = v == n.In[0]
 			}
-			if dies && m.bufferOf[out.ID] == nil && !b.permanent && m.lastReader[base.ID] == n && b.readUntil < n.ID &&
+			if dies && m.bufferOf[out.ID] == nil && !b.permanent && !b.joined && m.lastReader[base.ID] == n && b.readUntil < n.ID &&
 				!slices.Contains(taken, b) && m.mayOverwrite(n, out, base) {
 				m.bufferOf[out.ID], taken = b, append(taken, b)
 			}

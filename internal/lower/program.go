@@ -85,7 +85,8 @@ type Instr struct {
 	// sink or ir.Concat, which becomes strided copies.
 	Node *ir.Node
 	// In and Out are dense, except that an elementwise launch has any strides on both sides, with
-	// In already stretched to Out's shape, and that a matmul's factors satisfy ir.AsMatrix. An
+	// In already stretched to Out's shape, and that a few kernels take the strides that
+	// ir.Node.Accepts and ir.Value.WritesInto allow. An
 	// output is either apart from every input, or the very same elements where the op's Overwrites
 	// allows it: a kernel must handle both.
 	In, Out []Operand

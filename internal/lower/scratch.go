@@ -9,6 +9,8 @@ const (
 	foldWorkspace = 1 << 20
 	// MaxPartials is the most partial results that a reduction may keep for each element of its result.
 	MaxPartials = 512
+	// SquaredChunk is how many elements of a squared norm may share one partial result.
+	SquaredChunk = 1 << 15
 )
 
 // ScratchBytes is the working memory that a node's launch is given. It depends on shapes alone, so
@@ -20,6 +22,15 @@ func ScratchBytes(n *ir.Node) int64 {
 	case ir.Fold:
 		results := n.Out[0].Elements()
 		return min(8*results*min(MaxPartials, ir.CeilDiv(n.In[0].Elements(), 16*results)), foldWorkspace)
+	case ir.FusedFold:
+		results := n.Out[len(n.Out)-1].Elements()
+		return min(8*results*min(MaxPartials, ir.CeilDiv(ir.Product(n.Domain()), 16*results)), 4*foldWorkspace)
+	case ir.SquaredNorm:
+		var chunks int64
+		for _, v := range n.In {
+			chunks += ir.CeilDiv(v.Elements(), SquaredChunk)
+		}
+		return chunks * n.Out[0].Type.DType.Size()
 	case ir.NormGrad:
 		return 2 * n.Out[1].Bytes() * min(MaxPartials, n.In[0].Elements()/n.Out[1].Elements())
 	case ir.Scatter:

@@ -15,11 +15,14 @@ const (
 )
 
 // fuse saves passes over memory: it folds casts and sums into the kernels that make their operands,
-// and turns what remains of each elementwise chain into one launch.
+// turns what remains of each elementwise chain into one launch, and joins reductions to their neighbours.
 func fuse(g *ir.Graph, _ *Config) {
 	widenResults(g)
 	absorbSums(g)
+	joinLogitPasses(g)
+	joinSquares(g)
 	fuseElementwise(g)
+	absorbFolds(g)
 }
 
 // skipLabels has elementwise nodes, which read no layout, look through mere renamings.

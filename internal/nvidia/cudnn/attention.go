@@ -20,12 +20,16 @@ const (
 type Attention struct {
 	Batch, Heads, KVHeads, Seq, HeadSize int64
 
+	// Pitches are the elements from one position to the next in Q, K and V, and
+	// GradPitches those in DQ, DK and DV. Zero stands for dense.
+	Pitches, GradPitches [3]int64
+
 	Scale  float32
 	Causal bool
 	Type   DataType
 }
 
-// Tensors holds the device addresses, each aligned to 16 bytes, of dense arrays.
+// Tensors holds the device addresses, each aligned to 16 bytes, of arrays.
 // A forward plan reads Q, K and V, and writes O and Stats. A backward plan
 // reads those five and DO, and overwrites DQ, DK and DV.
 type Tensors struct {
@@ -70,10 +74,11 @@ func (a Attention) element() elementType {
 }
 
 // layout presents [batch, seq, heads, size] memory with heads before seq.
-func (a Attention) layout(heads int64) layout {
+func (a Attention) layout(heads, pitch int64) layout {
+	pitch = max(pitch, heads*a.HeadSize)
 	return layout{
 		dims:    extents{a.Batch, heads, a.Seq, a.HeadSize},
-		strides: extents{a.Seq * heads * a.HeadSize, a.HeadSize, heads * a.HeadSize, 1},
+		strides: extents{a.Seq * pitch, a.HeadSize, pitch, 1},
 	}
 }
 
@@ -94,10 +99,10 @@ func (a Attention) mask(g *graph, scores tensor) tensor {
 }
 
 func (a Attention) forward(g *graph) {
-	element, queries, keys := a.element(), a.layout(a.Heads), a.layout(a.KVHeads)
-	q := g.argument(queries, element, func(t *Tensors) uintptr { return t.Q })
+	element, queries, keys := a.element(), a.layout(a.Heads, 0), a.layout(a.KVHeads, a.Pitches[1])
+	q := g.argument(a.layout(a.Heads, a.Pitches[0]), element, func(t *Tensors) uintptr { return t.Q })
 	kT := g.argument(keys.transposed(), element, func(t *Tensors) uintptr { return t.K })
-	v := g.argument(keys, element, func(t *Tensors) uintptr { return t.V })
+	v := g.argument(a.layout(a.KVHeads, a.Pitches[2]), element, func(t *Tensors) uintptr { return t.V })
 	o := g.argument(queries, element, func(t *Tensors) uintptr { return t.O })
 
 	scores := a.mask(g, g.pointwise(modeMul, g.matmul(q, kT, typeFloat32), g.scalar(a.Scale)))
@@ -109,15 +114,15 @@ func (a Attention) forward(g *graph) {
 }
 
 func (a Attention) backward(g *graph) {
-	element, queries, keys := a.element(), a.layout(a.Heads), a.layout(a.KVHeads)
-	q := g.argument(queries, element, func(t *Tensors) uintptr { return t.Q })
+	element, queries, keys := a.element(), a.layout(a.Heads, 0), a.layout(a.KVHeads, a.Pitches[1])
+	q := g.argument(a.layout(a.Heads, a.Pitches[0]), element, func(t *Tensors) uintptr { return t.Q })
 	kT := g.argument(keys.transposed(), element, func(t *Tensors) uintptr { return t.K })
-	vT := g.argument(keys.transposed(), element, func(t *Tensors) uintptr { return t.V })
+	vT := g.argument(a.layout(a.KVHeads, a.Pitches[2]).transposed(), element, func(t *Tensors) uintptr { return t.V })
 	o := g.argument(queries, element, func(t *Tensors) uintptr { return t.O })
 	dO := g.argument(queries, element, func(t *Tensors) uintptr { return t.DO })
-	dQ := g.argument(queries, element, func(t *Tensors) uintptr { return t.DQ })
-	dK := g.argument(keys, element, func(t *Tensors) uintptr { return t.DK })
-	dV := g.argument(keys, element, func(t *Tensors) uintptr { return t.DV })
+	dQ := g.argument(a.layout(a.Heads, a.GradPitches[0]), element, func(t *Tensors) uintptr { return t.DQ })
+	dK := g.argument(a.layout(a.KVHeads, a.GradPitches[1]), element, func(t *Tensors) uintptr { return t.DK })
+	dV := g.argument(a.layout(a.KVHeads, a.GradPitches[2]), element, func(t *Tensors) uintptr { return t.DV })
 	scale := g.scalar(a.Scale)
 
 	// out = xᵀ·y, summed over the query heads that share a key head.

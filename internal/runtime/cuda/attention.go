@@ -9,6 +9,7 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/lower"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/cudnn"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+	"github.com/lockstep-ml/lockstep/internal/runtime/cuda/kernels"
 )
 
 var cudnnTypes = map[ir.DType]cudnn.DataType{ir.BF16: cudnn.BFloat16, ir.F16: cudnn.Float16}
@@ -31,6 +32,11 @@ func (b *binder) bindAttention(in *lower.Instr) (action, error) {
 			Batch: q.Shape[0], Seq: q.Shape[1], KVHeads: q.Shape[2], Heads: q.Shape[2] * q.Shape[3], HeadSize: q.Shape[4],
 			Scale: float32(attrs.Scale), Causal: attrs.Causal, Type: dtype,
 		}}
+	for i := range pass.Pitches {
+		if pass.Pitches[i] = kernels.Pitch(in.In[i]); pass.backward {
+			pass.GradPitches[i] = kernels.Pitch(in.Out[i])
+		}
+	}
 	plan, err := b.attentionPlans.get(pass, func() (*cudnn.Plan, error) { return b.planAttention(pass) })
 	if errors.Is(err, cudnn.ErrUnsupported) {
 		return b.ownKernel(in)

@@ -35,8 +35,13 @@ func (r *Rank) bind(ctx context.Context) error {
 		instrs := r.program.Blocks[block].Instrs
 		r.actions[block] = make([]action, len(instrs))
 		afterLaunch := make([]bool, len(r.streams))
-		for i, in := range instrs {
-			b.bindInstr(block, &instrs[i], afterLaunch[in.Stream], &r.actions[block][i])
+		for start, batch := range batches(instrs) {
+			in, slots := &batch[0], r.actions[block][start:][:len(batch)]
+			if len(batch) > 1 {
+				b.bindBatch(batch, afterLaunch[in.Stream], slots)
+			} else {
+				b.bindInstr(block, in, afterLaunch[in.Stream], &slots[0])
+			}
 			afterLaunch[in.Stream] = in.Kind == lower.Launch
 		}
 	}

@@ -25,8 +25,16 @@ var hopper = kernels.Target{Multiprocessors: 132, SharedBytes: 228 << 10}
 
 func launchesOf(p *lower.Program) (launches []kernels.Launch) {
 	for _, block := range p.Blocks {
-		for _, in := range block.Instrs {
-			launches = append(launches, kernels.For(&in, hopper)...)
+		for _, batch := range batches(block.Instrs) {
+			if len(batch) == 1 {
+				launches = append(launches, kernels.For(&batch[0], hopper)...)
+				continue
+			}
+			members := make([]*lower.Instr, len(batch))
+			for i := range batch {
+				members[i] = &batch[i]
+			}
+			launches = append(launches, kernels.Batch(members, hopper)...)
 		}
 	}
 	return launches

@@ -26,9 +26,19 @@ func (r *Rank) Profile(ctx context.Context) ([]Timing, error) {
 	var timings []Timing
 	for block, times := range timesInStep(r.program) {
 		instrs := r.program.Blocks[block].Instrs
-		for i := range instrs {
-			if total, ran := p.totals[&instrs[i]]; ran {
-				timings = append(timings, Timing{&instrs[i], times, total / time.Duration(times)})
+		for _, batch := range batches(instrs) {
+			total, ran := p.totals[&batch[0]]
+			if !ran {
+				continue
+			}
+			// The members of a batch share its time by the bytes that they move.
+			bytes := 0.0
+			for _, in := range batch {
+				bytes += max(in.Node.Bytes(), 1)
+			}
+			for i, in := range batch {
+				share := max(in.Node.Bytes(), 1) / bytes / float64(times)
+				timings = append(timings, Timing{&batch[i], times, time.Duration(float64(total) * share)})
 			}
 		}
 	}
@@ -59,8 +69,8 @@ func (p *profiler) step(ctx context.Context) error {
 func (p *profiler) block(ctx context.Context, block int) error {
 	instrs, actions := p.program.Blocks[block].Instrs, slices.Clone(p.actions[block])
 	var working []int
-	for i, in := range instrs {
-		if in.Kind == lower.Launch || in.Kind == lower.Communicate {
+	for i, batch := range batches(instrs) {
+		if in := batch[0]; in.Kind == lower.Launch || in.Kind == lower.Communicate {
 			working, actions[i] = append(working, i), timed(actions[i], p.clocks[2*i], p.clocks[2*i+1])
 		}
 	}

@@ -19,8 +19,8 @@ type kernel func(w *workspace) error
 
 var kernelMakers = map[*ir.Op]func(*launch) kernel{
 	ir.MatMul:        byPrecision(matMul[float32], matMul[float64]),
-	ir.Attention:     byPrecision(attention[float32], attention[float64]),
-	ir.AttentionGrad: byPrecision(attentionGrad[float32], attentionGrad[float64]),
+	ir.Attention:     onDense(byPrecision(attention[float32], attention[float64])),
+	ir.AttentionGrad: onDense(byPrecision(attentionGrad[float32], attentionGrad[float64])),
 	ir.Fold:          byKind(fold[float64], fold[int64]),
 	ir.Scatter:       byKind(scatter[float64], scatter[int64]),
 	ir.Gather:        plain(gather),
@@ -29,9 +29,12 @@ var kernelMakers = map[*ir.Op]func(*launch) kernel{
 	ir.Random:        plain(random),
 	ir.Norm:          plain(norm),
 	ir.NormGrad:      plain(normGrad),
-	ir.Rotary:        plain(rotary),
+	ir.Rotary:        onDense(plain(rotary)),
 	ir.LogitStats:    plain(logitStats),
 	ir.LogitGrad:     plain(logitGrad),
+	ir.LogitLoss:     plain(logitLoss),
+	ir.FusedFold:     fusedFold,
+	ir.SquaredNorm:   plain(squaredNorm),
 }
 
 // kernelMaker is nil for an op that has no kernel.

@@ -8,7 +8,13 @@
 using W = Wide<T>;
 constexpr int THREADS = 128, ROWS = THREADS / LANES;
 
-struct Problem { i64 seq, kv_heads, group; f64 scale; };
+// The pitches are the elements from one token to the next. Other tensors are dense.
+struct Problem {
+  i64 seq, kv_heads, group;
+  f64 scale;
+  i64 q_pitch, k_pitch, v_pitch, dq_pitch, dk_pitch, dv_pitch;
+  INLINE i64 at(i64 pitch, i64 batch, i64 position, i64 head) const { return (batch * seq + position) * pitch + head * SIZE; }
+};
 
 // A Vector is one thread's part of a head.
 struct Vector {
@@ -47,14 +53,14 @@ struct Place {
   }
 };
 
-// A Query adds where its row lies in q, in the statistics and, for key 0, in k.
+// A Query adds where its row lies in the output and in the statistics.
 struct Query : Place {
-  i64 row, statistic, keys, key_count;
+  i64 row, statistic, kv_head, key_count;
   INLINE Query(const Problem& p) : Place(p.seq, p.kv_heads * p.group) {
     const i64 heads = p.kv_heads * p.group;
     row = ((batch * p.seq + position) * heads + head) * SIZE;
     statistic = (batch * heads + head) * p.seq + position;
-    keys = (batch * p.seq * p.kv_heads + head / p.group) * SIZE;
+    kv_head = head / p.group;
     key_count = CAUSAL ? min(p.seq, first + ROWS) : p.seq;
   }
 };
@@ -64,14 +70,13 @@ struct Query : Place {
 KERNEL(THREADS) attention(const T* qs, const T* ks, const T* vs, T* outs, W* log_sum_exp, Problem p) {
   await_previous_kernel();
   const Query me(p);
-  const Vector q(qs + me.row);
+  const Vector q(qs + p.at(p.q_pitch, me.batch, me.position, me.head));
   Vector out;
   W top = -infinity<W>(), sum = 0;
 #pragma unroll 2
   for (i64 key = 0; key < me.key_count; key++) {
-    const i64 at = me.keys + key * p.kv_heads * SIZE;
-    const Vector v(vs + at);
-    const W score = q.dot(Vector(ks + at)) * W(p.scale);
+    const Vector k(ks + p.at(p.k_pitch, me.batch, key, me.kv_head)), v(vs + p.at(p.v_pitch, me.batch, key, me.kv_head));
+    const W score = q.dot(k) * W(p.scale);
     if (CAUSAL && key > me.position) continue;
     if (score > top) {
       const W shrink = exp(top - score);
@@ -93,19 +98,18 @@ KERNEL(THREADS) query_grad(const T* qs, const T* ks, const T* vs, const T* outs,
                            W* deltas, T* dqs, Problem p) {
   await_previous_kernel();
   const Query me(p);
-  const Vector q(qs + me.row), d_out(d_outs + me.row);
+  const Vector q(qs + p.at(p.q_pitch, me.batch, me.position, me.head)), d_out(d_outs + me.row);
   const W delta = d_out.dot(Vector(outs + me.row)), level = log_sum_exp[me.statistic];
   Vector dq;
 #pragma unroll 2
   for (i64 key = 0; key < me.key_count; key++) {
-    const i64 at = me.keys + key * p.kv_heads * SIZE;
-    const Vector k(ks + at);
-    const W weight = exp(q.dot(k) * W(p.scale) - level), d_weight = d_out.dot(Vector(vs + at));
+    const Vector k(ks + p.at(p.k_pitch, me.batch, key, me.kv_head)), v(vs + p.at(p.v_pitch, me.batch, key, me.kv_head));
+    const W weight = exp(q.dot(k) * W(p.scale) - level), d_weight = d_out.dot(v);
     if (!CAUSAL || key <= me.position) dq.add(weight * (d_weight - delta), k);
   }
   if (!me.live) return;
   dq.scale(p.scale);
-  dq.save(dqs + me.row);
+  dq.save(dqs + p.at(p.dq_pitch, me.batch, me.position, me.head));
   if (threadIdx.x % LANES == 0) deltas[me.statistic] = delta;
 }
 
@@ -113,15 +117,15 @@ KERNEL(THREADS) key_grad(const T* qs, const T* ks, const T* vs, const W* log_sum
                          T* dks, T* dvs, Problem p) {
   await_previous_kernel();
   const Place me(p.seq, p.kv_heads);
-  const i64 heads = p.kv_heads * p.group, row = ((me.batch * p.seq + me.position) * p.kv_heads + me.head) * SIZE;
-  const Vector k(ks + row), v(vs + row);
+  const i64 heads = p.kv_heads * p.group;
+  const auto row = [&](i64 pitch) { return p.at(pitch, me.batch, me.position, me.head); };
+  const Vector k(ks + row(p.k_pitch)), v(vs + row(p.v_pitch));
   Vector dk, dv;
   for (i64 head = me.head * p.group; head < (me.head + 1) * p.group; head++) {
 #pragma unroll 2
     for (i64 query = CAUSAL ? me.first : 0; query < p.seq; query++) {
-      const i64 at = ((me.batch * p.seq + query) * heads + head) * SIZE;
       const i64 statistic = (me.batch * heads + head) * p.seq + query;
-      const Vector q(qs + at), d_out(d_outs + at);
+      const Vector q(qs + p.at(p.q_pitch, me.batch, query, head)), d_out(d_outs + p.at(heads * SIZE, me.batch, query, head));
       const W level = log_sum_exp[statistic], delta = deltas[statistic];
       const W weight = exp(q.dot(k) * W(p.scale) - level), d_weight = d_out.dot(v);
       if (CAUSAL && query < me.position) continue;
@@ -131,8 +135,8 @@ KERNEL(THREADS) key_grad(const T* qs, const T* ks, const T* vs, const W* log_sum
   }
   if (!me.live) return;
   dk.scale(p.scale);
-  dk.save(dks + row);
-  dv.save(dvs + row);
+  dk.save(dks + row(p.dk_pitch));
+  dv.save(dvs + row(p.dv_pitch));
 }
 
 #endif

@@ -30,8 +30,21 @@ func attentionLaunch(in *lower.Instr, entry string, heads int64, pointers ...int
 	source := specialize(attentionFile, "using T = %v; constexpr int V = %d, SIZE = %d, LANES = %d, ITEMS = %d;\n"+
 		"constexpr bool CAUSAL = %t;\n#define GRADIENT %d",
 		q.DType, pack, size, lanes, ir.CeilDiv(size, pack*lanes), attrs.Causal, flag(in.Node.Op == ir.AttentionGrad))
-	return source.launch(entry, batch*heads*ir.CeilDiv(seq, attentionThreads/lanes), attentionThreads,
-		append(pointers, seq, q.Shape[2], q.Shape[3], floatArg(attrs.Scale))...)
+	args := append(pointers, seq, q.Shape[2], q.Shape[3], floatArg(attrs.Scale))
+	strided := in.In[:3]
+	if in.Node.Op == ir.AttentionGrad {
+		strided = slices.Concat(strided, in.Out)
+	}
+	for i := range 6 {
+		args = append(args, Pitch(strided[i%len(strided)]))
+	}
+	return source.launch(entry, batch*heads*ir.CeilDiv(seq, attentionThreads/lanes), attentionThreads, args...)
+}
+
+// Pitch is the stride between the tokens of an operand that satisfies ir.Pitch.
+func Pitch(o lower.Operand) int64 {
+	pitch, _ := ir.Pitch(o.Shape, o.Strides)
+	return pitch
 }
 
 func attention(in *lower.Instr, _ Target) []Launch {
@@ -56,7 +69,7 @@ func rotary(in *lower.Instr, _ Target) []Launch {
 	pack := packSize(half, slices.Concat(in.In, in.Out)...)
 	packs := x.Elements() / (2 * pack)
 	source := specialize(rotaryFile, "using T = %v; using Index = %s; constexpr int V = %d;",
-		x.DType, indexType(x.Elements()), pack)
+		x.DType, indexType(max(x.Span().Bytes, in.Out[0].Span().Bytes)/x.DType.Size()), pack)
 	return []Launch{source.launch("rotary", ir.CeilDiv(packs, blockThreads), blockThreads,
-		append(addresses(in.In, in.Out), packs, x.Shape[1], x.Shape[2], half, direction)...)}
+		append(addresses(in.In, in.Out), packs, x.Shape[1], x.Shape[2], half, Pitch(x), Pitch(in.Out[0]), direction)...)}
 }

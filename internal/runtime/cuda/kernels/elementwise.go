@@ -42,13 +42,11 @@ func shard(in *lower.Instr, t Target) []Launch {
 func mapRegion(region *ir.Region, in, out []lower.Operand, t Target) Launch {
 	w := regionWriter{layout: newLayout(slices.Concat(in, out)), region: region, inputs: len(in)}
 	count := out[0].Elements()
-	w.kernel(count)
-	blocks := ir.CeilDiv(count, w.pack*blockThreads)
-	if w.sharesWork {
-		blocks = max(min(blocks, 4*t.fullGrid()), blocks/sharedTrips)
-	}
-	source := Source{prelude, activationsFile, w.text.String()}
-	return source.launch("elementwise", blocks, blockThreads, append(addresses(in, out), count)...)
+	w.line("using Index = %s;", w.indexType(count))
+	w.line("KERNEL(%d) elementwise(%sIndex count) {", blockThreads, w.pointers(", "))
+	w.line("await_previous_kernel();\nconst Index block = blockIdx.x, blocks = gridDim.x;")
+	w.loop(count%w.pack != 0)
+	return w.source().launch("elementwise", w.blocks(count, t), blockThreads, append(addresses(in, out), count)...)
 }
 
 // A regionWriter names operand i's pointer pi, and the region's value i vi.
@@ -65,24 +63,41 @@ type regionWriter struct {
 
 func (w *regionWriter) line(format string, args ...any) { fmt.Fprintf(&w.text, format+"\n", args...) }
 
-func (w *regionWriter) kernel(count int64) {
-	reach := count
-	var pointers string
-	for i, o := range w.operands {
-		reach = max(reach, o.Span().Bytes/o.DType.Size())
-		pointers += fmt.Sprintf("%v* p%d, ", o.DType, i)
+func (w *regionWriter) source() Source { return Source{prelude, activationsFile, w.text.String()} }
+
+func (w *regionWriter) blocks(count int64, t Target) int64 {
+	blocks := ir.CeilDiv(count, w.pack*blockThreads)
+	if w.sharesWork {
+		return max(min(blocks, 4*t.fullGrid()), blocks/sharedTrips)
 	}
-	w.line("using Index = %s;", indexType(reach))
-	w.line("KERNEL(%d) elementwise(%sIndex count) {", blockThreads, pointers)
-	w.line("await_previous_kernel();")
+	return blocks
+}
+
+func (w *regionWriter) indexType(count int64) string {
+	for _, o := range w.operands {
+		count = max(count, o.Span().Bytes/o.DType.Size())
+	}
+	return indexType(count)
+}
+
+// pointers declares each operand's, with the separator after each.
+func (w *regionWriter) pointers(separator string) (text string) {
+	for i, o := range w.operands {
+		text += fmt.Sprintf("%v* p%d%s", o.DType, i, separator)
+	}
+	return text
+}
+
+// loop ends a kernel that has declared the pointers, count, and its block among so many blocks.
+func (w *regionWriter) loop(hasTail bool) {
 	w.uniformValues()
-	w.line("const Index thread = thread_index<Index>(), step = Index(gridDim.x) * %d;", blockThreads*w.pack)
+	w.line("const Index thread = block * %d + threadIdx.x, step = blocks * %d;", blockThreads, blockThreads*w.pack)
 	w.line("#pragma unroll 1")
 	w.line("for (Index at = thread * %d; at + %d <= count; at += step) {", w.pack, w.pack)
-	w.elements(w.pack)
-	if count%w.pack != 0 {
+	w.elements(fmt.Sprint(w.pack))
+	if hasTail {
 		w.line("}\nif (const Index at = count / %d * %d + thread; at < count) {", w.pack, w.pack)
-		w.elements(1)
+		w.elements("1")
 	}
 	w.line("}\n}")
 }
@@ -107,7 +122,7 @@ func (w *regionWriter) uniformValues() {
 
 // elements handles the pack that starts at element `at`. Every load comes before every store, since
 // an output may be an input's memory.
-func (w *regionWriter) elements(pack int64) {
+func (w *regionWriter) elements(pack string) {
 	w.line("Index i0 = at;")
 	for d := len(w.dims) - 1; d > 0; d-- {
 		w.line("const Index i%d = i0 %% %d; i0 /= %d;", d, w.dims[d].size, w.dims[d].size)
@@ -116,16 +131,16 @@ func (w *regionWriter) elements(pack int64) {
 	for i, o := range w.operands {
 		switch {
 		case i >= w.inputs:
-			w.line("Wide<%v> x%d[%d];", o.DType, i, pack)
+			w.line("Wide<%v> x%d[%s];", o.DType, i, pack)
 		case w.uniform(i):
 		case strides[i] == 1:
-			w.line("const auto x%d = load<%d>(%s);", i, pack, w.address(i))
+			w.line("const auto x%d = load<%s>(%s);", i, pack, w.address(i))
 		default:
-			w.line("Wide<%v> x%d[%d]; UNROLLED(j, %d) x%d[j] = widen((%s)[j * Index(%d)]);",
+			w.line("Wide<%v> x%d[%s]; UNROLLED(j, %s) x%d[j] = widen((%s)[j * Index(%d)]);",
 				o.DType, i, pack, pack, i, w.address(i), strides[i])
 		}
 	}
-	w.line("UNROLLED(j, %d) {", pack)
+	w.line("UNROLLED(j, %s) {", pack)
 	for v, varies := range w.varies {
 		if varies && v < w.inputs {
 			w.line("const auto v%d = x%d[j];", v, v)
@@ -134,14 +149,18 @@ func (w *regionWriter) elements(pack int64) {
 		}
 	}
 	for i, result := range w.region.Results {
-		w.line("x%d[j] = v%d;", w.inputs+i, result)
+		if w.inputs+i == len(w.operands) {
+			w.line("terms[j] = v%d;", result) // the one that is folded
+		} else {
+			w.line("x%d[j] = v%d;", w.inputs+i, result)
+		}
 	}
 	w.line("}")
 	for i := w.inputs; i < len(w.operands); i++ {
 		if strides[i] == 1 {
 			w.line("store(%s, x%d);", w.address(i), i)
 		} else {
-			w.line("UNROLLED(j, %d) (%s)[j * Index(%d)] = narrow<%v>(x%d[j]);",
+			w.line("UNROLLED(j, %s) (%s)[j * Index(%d)] = narrow<%v>(x%d[j]);",
 				pack, w.address(i), strides[i], w.operands[i].DType, i)
 		}
 	}

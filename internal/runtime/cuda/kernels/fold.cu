@@ -2,7 +2,7 @@
 // GPU, each is split into parts, which a second launch folds: unlike atomics, that fixes the order.
 //
 // Parameters: T, Out and the accumulator A; V elements to a pack; REDUCER; LANES threads to a result;
-// COLUMNS, unless inner is 1.
+// COLUMNS, unless inner is 1; FUSED, if the terms are computed on the way, by a struct Terms.
 
 enum { SUM, MAX, MIN, PROD, SUM_SQUARES };
 constexpr int THREADS = 256;
@@ -23,10 +23,28 @@ struct Combine {
 
 INLINE void absorb(A& total, A x) { total = Combine()(total, REDUCER == SUM_SQUARES ? x * x : x); }
 
+#if !FUSED
+struct Terms { const T* from; };
+#endif
+
+// absorb_each absorbs the packs of N terms at first, first + step, ... below end.
+template <int N> INLINE void absorb_each(A (&totals)[V], const Terms& x, i64 first, i64 end, i64 step) {
+#if FUSED
+#pragma unroll 1
+  for (i64 at = first; at < end; at += step) {
+    Wide<T> terms[N];
+    x.compute(at, terms);
+    UNROLLED(j, N) absorb(totals[j], terms[j]);
+  }
+#else
+  each_pack<N>(x.from, first, end, step, [&](i64, Pack<T, N> pack) { UNROLLED(j, N) absorb(totals[j], pack[j]); });
+#endif
+}
+
 #if COLUMNS
 
 // A block takes THREADS / LANES packs of columns, and LANES rows of them at a time.
-KERNEL(THREADS) fold(const T* x, Out* out, i64 length, i64 inner, i64 parts) {
+KERNEL(THREADS) fold(Out* out, i64 length, i64 inner, i64 parts, Terms x) {
   await_previous_kernel();
   constexpr int ACROSS = THREADS / LANES;
   const u32 tiles = (inner / V + ACROSS - 1) / ACROSS, result = blockIdx.x / tiles;
@@ -36,10 +54,8 @@ KERNEL(THREADS) fold(const T* x, Out* out, i64 length, i64 inner, i64 parts) {
 
   A totals[V];
   UNROLLED(j, V) totals[j] = identity();
-  if (column < inner) {
-    each_pack<V>(x + outer * length * inner + column, first * inner, length * inner, parts * LANES * inner,
-                 [&](i64, Pack<T, V> pack) { UNROLLED(j, V) absorb(totals[j], pack[j]); });
-  }
+  const i64 start = outer * length * inner + column;
+  if (column < inner) absorb_each<V>(totals, x, start + first * inner, start + length * inner, parts * LANES * inner);
   __shared__ A shared[V][THREADS];
 #pragma unroll
   for (int half = LANES / 2; half > 0; half /= 2) {
@@ -52,7 +68,7 @@ KERNEL(THREADS) fold(const T* x, Out* out, i64 length, i64 inner, i64 parts) {
 
 #else
 
-KERNEL(THREADS) fold(const T* x, Out* out, i64 length, i64 outer, i64 parts) {
+KERNEL(THREADS) fold(Out* out, i64 length, i64 outer, i64 parts, Terms x) {
   await_previous_kernel();
   const i64 result = thread_index<i64>() / LANES;
   const int lane = threadIdx.x % LANES;
@@ -61,11 +77,10 @@ KERNEL(THREADS) fold(const T* x, Out* out, i64 length, i64 outer, i64 parts) {
   A totals[V];
   UNROLLED(j, V) totals[j] = identity();
   if (live) {
-    const T* row = x + result / parts * length;
+    const i64 row = result / parts * length;
     const i64 first = result % parts * LANES + lane, step = parts * LANES, packed = length / V * V;
-    each_pack<V>(row, first * V, packed, step * V,
-                 [&](i64, Pack<T, V> pack) { UNROLLED(j, V) absorb(totals[j], pack[j]); });
-    for (i64 i = packed + first; i < length; i += step) absorb(totals[0], widen(row[i]));
+    absorb_each<V>(totals, x, row + first * V, row + packed, step * V);
+    absorb_each<1>(totals, x, row + packed + first, row + length, step);
   }
   A total[] = {totals[0]};
   UNROLLED(j, V - 1) total[0] = Combine()(total[0], totals[j + 1]);

@@ -18,23 +18,32 @@ type folding struct {
 	from, to             lower.Operand
 	outer, length, inner int64
 	reducer              ir.Reducer
+	terms                *computedTerms // nil when they are read from memory
 }
 
 func fold(in *lower.Instr, t Target) []Launch {
-	shape, dims := in.In[0].Shape, in.Node.Attrs.Dims
+	return foldTerms(in, in.In[0], nil, t)
+}
+
+func foldTerms(in *lower.Instr, from lower.Operand, terms *computedTerms, t Target) []Launch {
+	shape, dims := from.Shape, in.Node.Attrs.Dims
 	first, end := dims[0], dims[0]+len(dims)
-	f := folding{from: in.In[0], to: in.Out[0], reducer: in.Node.Attrs.Reducer,
+	f := folding{from: from, terms: terms, to: in.Out[len(in.Out)-1], reducer: in.Node.Attrs.Reducer,
 		outer: ir.Product(shape[:first]), length: ir.Product(shape[first:end]), inner: ir.Product(shape[end:])}
 
 	results, s := f.outer*f.inner, f.spread()
-	parts := min(s.trips/foldTrips, t.fullGrid()/s.blocks, lower.MaxPartials,
+	grid := t.fullGrid()
+	if terms != nil { // fewer of these blocks fit at once, and smaller ones even out the last wave
+		grid *= 4
+	}
+	parts := min(s.trips/foldTrips, grid/s.blocks, lower.MaxPartials,
 		in.Scratch.Bytes/(results*f.accumulator().Size()))
 	if parts <= 1 {
 		return []Launch{f.launch(1)}
 	}
 	second := f
 	f.to = vector(in.Scratch.Offset, f.accumulator(), results*parts)
-	second.from, second.length = f.to, parts
+	second.from, second.length, second.terms = f.to, parts, nil
 	if f.reducer == ir.SumSquares {
 		second.reducer = ir.Sum
 	}
@@ -53,14 +62,18 @@ type spread struct{ pack, lanes, trips, blocks int64 }
 
 func (f folding) spread() spread {
 	if f.inner > 1 {
-		pack := packSize(f.inner, f.from, f.to)
-		// Eight packs side by side fill a cache line.
-		across := min(blockThreads/powerOfTwo(ir.CeilDiv(f.length, 4), 1, blockThreads/8),
+		pack := min(packSize(f.inner, f.from, f.to), f.terms.widestPack())
+		// Eight packs side by side fill a cache line, and memory serves a whole warp's faster still.
+		side := int64(8)
+		if f.length*f.inner >= 1<<22 && f.inner/pack%warpThreads == 0 {
+			side = warpThreads
+		}
+		across := min(blockThreads/powerOfTwo(ir.CeilDiv(f.length, 4), 1, blockThreads/side),
 			powerOfTwo(f.inner/pack, 1, blockThreads))
 		lanes := blockThreads / across
 		return spread{pack, lanes, f.length / lanes, f.outer * ir.CeilDiv(f.inner/pack, across)}
 	}
-	pack := packSize(f.length*min(f.outer-1, 1), f.from) // a lone row may end in a tail
+	pack := min(packSize(f.length*min(f.outer-1, 1), f.from), f.terms.widestPack()) // a lone row may end in a tail
 	lanes := int64(blockThreads)
 	if f.outer > 1 {
 		lanes = powerOfTwo(ir.CeilDiv(f.length, 4*pack), 1, blockThreads)
@@ -71,11 +84,16 @@ func (f folding) spread() spread {
 func (f folding) launch(parts int64) Launch {
 	s, columns := f.spread(), f.inner > 1
 	source := specialize(foldFile,
-		"using T = %v; using Out = %v; using A = %v; constexpr int V = %d, REDUCER = %d, LANES = %d;\n#define COLUMNS %d",
-		f.from.DType, f.to.DType, f.accumulator(), s.pack, int(f.reducer), s.lanes, flag(columns))
+		"using T = %v; using Out = %v; using A = %v; constexpr int V = %d, REDUCER = %d, LANES = %d;\n"+
+			"#define COLUMNS %d\n#define FUSED %d",
+		f.from.DType, f.to.DType, f.accumulator(), s.pack, int(f.reducer), s.lanes, flag(columns), flag(f.terms != nil))
 	extent := f.outer
 	if columns {
 		extent = f.inner
 	}
-	return source.launch("fold", s.blocks*parts, blockThreads, f.from.Offset, f.to.Offset, f.length, extent, parts)
+	pointers := []int64{f.from.Offset}
+	if f.terms != nil {
+		source.head, pointers = activationsFile+source.head+f.terms.source, f.terms.pointers
+	}
+	return source.launch("fold", s.blocks*parts, blockThreads, append([]int64{f.to.Offset, f.length, extent, parts}, pointers...)...)
 }

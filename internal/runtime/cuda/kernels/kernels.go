@@ -68,7 +68,8 @@ var generators = map[*ir.Op]generator{
 	ir.Fold: fold, ir.Gather: gather, ir.Scatter: scatter, ir.MatMul: matMul,
 	ir.Norm: norm, ir.NormGrad: normGrad, ir.Rotary: rotary,
 	ir.Attention: attention, ir.AttentionGrad: attentionGrad,
-	ir.LogitStats: logits, ir.LogitGrad: logits,
+	ir.LogitStats: logits, ir.LogitGrad: logits, ir.LogitLoss: logits,
+	ir.FusedFold: fusedFold, ir.SquaredNorm: squaredNorm,
 }
 
 func generatorOf(op *ir.Op) generator {

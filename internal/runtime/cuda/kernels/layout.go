@@ -22,6 +22,12 @@ type layout struct {
 
 // newLayout follows the memory of the last operand, in as few loops as the strides allow.
 func newLayout(operands []lower.Operand) layout {
+	l := untiledLayout(operands)
+	l.tileTranspose()
+	return l
+}
+
+func untiledLayout(operands []lower.Operand) layout {
 	l, lead := layout{operands: operands}, len(operands)-1
 	var dims []dim
 	for d, size := range operands[lead].Shape {
@@ -45,7 +51,6 @@ func newLayout(operands []lower.Operand) layout {
 		l.dims = []dim{{1, make([]int64, len(operands))}}
 	}
 	l.pack = l.widestPack()
-	l.tileTranspose()
 	return l
 }
 

@@ -6,12 +6,13 @@
 using W = Wide<T>;
 
 KERNEL(256) rotary(const T* x, const W* cosines, const W* sines, T* y, Index packs, Index seq, Index heads, Index half,
-                   i32 direction) {
+                   Index x_pitch, Index y_pitch, i32 direction) {
   await_previous_kernel();
   const Index pack = thread_index<Index>();
   if (pack >= packs) return;
   const Index head = pack * V / half, pair = pack * V % half;
-  const Index at = head * 2 * half + pair, angle = head / heads % seq * half + pair;
+  const Index token = head / heads, at = head % heads * 2 * half + pair, angle = token % seq * half + pair;
+  x += token * x_pitch, y += token * y_pitch;
   const auto a = load<V>(x + at), b = load<V>(x + at + half);
   const auto c = load<V>(cosines + angle), s = load<V>(sines + angle);
   W low[V], high[V];

@@ -1,0 +1,74 @@
+package optest
+
+import (
+	"math"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+// fusionCases hold the ops that only passes make, and that so have no gradient.
+func fusionCases() []Case {
+	return []Case{fusedFoldCase(0), fusedFoldCase(1), squaredNormCase(), logitLossCase()}
+}
+
+func fusedFoldCase(dim int) Case {
+	shape := []int64{4, 5}
+	return Case{Name: []string{"fused_fold of columns", "fused_fold of rows"}[dim], DTypes: numbers,
+		operands: []operand{data(shape...).noGrad(), data(5).noGrad()},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			d := b.setup.DType
+			body := &ir.Region{Results: []int{2, 3}, Steps: []ir.Step{
+				{Op: ir.Add, DType: d, Args: []int{0, 1}}, {Op: ir.Mul, DType: d, Args: []int{2, 0}},
+			}}
+			return b.ApplyAll(ir.FusedFold, ir.Attrs{Body: body, Dims: []int{dim}, DType: ir.Wide(d)}, nil, x...)
+		},
+		want: func(e env) []tensor {
+			x, y := e.x[0], e.x[1]
+			return []tensor{
+				x.like(func(i []int64) float64 { return x.at(i...) + y.at(i...) }),
+				tabulate(ir.Wide(e.setup.DType), shape[1-dim:][:1], func(i []int64) float64 {
+					return sum(shape[dim], func(j int64) float64 {
+						at := []int64{i[0], i[0]}
+						at[dim] = j
+						return (x.at(at...) + y.at(at...)) * x.at(at...)
+					})
+				}),
+			}
+		}}
+}
+
+func squaredNormCase() Case {
+	return Case{Name: "squared_norm", DTypes: floats, operands: []operand{data(3, 5).noGrad(), data(7).noGrad()},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value { return b.ApplyAll(ir.SquaredNorm, ir.Attrs{}, nil, x...) },
+		want: func(e env) []tensor {
+			return []tensor{tabulate(ir.Wide(e.setup.DType), nil, func([]int64) float64 {
+				return sum(15, func(i int64) float64 { return math.Pow(e.x[0].at(i/5, i%5), 2) }) +
+					sum(7, func(i int64) float64 { return math.Pow(e.x[1].at(i), 2) })
+			})}
+		}}
+}
+
+func logitLossCase() Case {
+	const tokens, classes = 5, 7
+	return Case{Name: "logit_loss", DTypes: floats,
+		operands: []operand{data(tokens, classes).noGrad(), indices(ir.I32, -1, classes, tokens),
+			data(1, tokens).wide().noGrad(), data(tokens).wide().noGrad()},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			x[0] = b.Reshard(x[0], x[0].Type.WithDim(1, ir.Dim{})) // its statistics are those of one shard
+			return b.ApplyAll(ir.LogitLoss, ir.Attrs{}, nil, x...)
+		},
+		want: func(e env) []tensor {
+			logits, targets, dLevel, dPicked := e.x[0], e.x[1], e.x[2], e.x[3]
+			total := func(t int64) float64 { return sum(classes, func(c int64) float64 { return math.Exp(logits.at(t, c)) }) }
+			hit := func(t, c int64) float64 { return truth(c == int64(targets.at(t))) }
+			return []tensor{
+				dLevel.like(func(i []int64) float64 { return math.Log(total(i[1])) }),
+				dPicked.like(func(i []int64) float64 {
+					return sum(classes, func(c int64) float64 { return hit(i[0], c) * logits.at(i[0], c) })
+				}),
+				logits.like(func(i []int64) float64 {
+					return dLevel.at(0, i[0])*math.Exp(logits.at(i...))/total(i[0]) + hit(i[0], i[1])*dPicked.at(i[0])
+				}),
+			}
+		}}
+}

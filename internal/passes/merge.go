@@ -1,0 +1,270 @@
+package passes
+
+import (
+	"math"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+// mergeMatMuls makes one wide product of several that share an operand, such as the projections to
+// queries, keys and values, and likewise of their gradients. Wide products run nearer the tensor
+// cores' peak, and read the shared operand once.
+//
+// It merges only where that copies nothing large: lowering has weights cast, and gradients written,
+// straight into their concatenations, and the kernels that follow read slices in place.
+func mergeMatMuls(g *ir.Graph, _ *Config) {
+	m := &merger{graph: g, users: g.Users(), readBy: readers(g), fromLeaves: madeFromLeaves(g),
+		keys: map[*ir.Node]int{}, stacks: map[*ir.Value]*ir.Value{}}
+	nodes := slices.Clone(g.Nodes)
+	for _, n := range nodes {
+		m.mergeSiblings(n)
+	}
+	for _, n := range slices.Backward(nodes) {
+		m.mergeSum(n)
+	}
+	if len(m.keys) == 0 {
+		return
+	}
+	g.Renumber()
+	keys := ir.Iotas(len(g.Nodes))
+	for n, key := range m.keys {
+		keys[n.ID] = key
+	}
+	reorder(g, keys)
+	dropDead(g)
+}
+
+// A merger appends its new nodes to the graph, and turns those that they replace into views.
+type merger struct {
+	graph         *ir.Graph
+	users, readBy [][]*ir.Node
+	fromLeaves    []bool
+	keys          map[*ir.Node]int        // the places of the nodes that are new or changed
+	stacks        map[*ir.Value]*ir.Value // the concatenations of weights, by their first
+}
+
+// onDemand places a node just before its first reader.
+const onDemand = math.MaxInt
+
+func (m *merger) add(like *ir.Node, at int, op *ir.Op, attrs ir.Attrs, t ir.Type, in ...*ir.Value) *ir.Value {
+	n := ir.NewNode(op, attrs, like.Context, in, t)
+	m.graph.Nodes, m.keys[n] = append(m.graph.Nodes, n), at
+	return n.Out[0]
+}
+
+func (m *merger) untouched(n *ir.Node) bool {
+	_, changed := m.keys[n]
+	return !changed
+}
+
+// mergeable reports whether n is a product of 16-bit matrices. Others gain little, and their
+// weights are used where they are stored.
+func (m *merger) mergeable(n *ir.Node) bool {
+	return n.Op == ir.MatMul && m.untouched(n) && n.Stream == "" && len(n.In[0].Local) == 2 && n.In[0].Type.DType.Size() == 2
+}
+
+func alike(n, m *ir.Node) bool {
+	return together(n, m) && n.Stage == m.Stage && n.Out[0].Type.DType == m.Out[0].Type.DType
+}
+
+// stackable reports whether a weight is made ready by a launch, which can as well write it into a stack.
+func (m *merger) stackable(w *ir.Value) bool {
+	_, ok := w.WritesInto(ir.DenseStrides(w.Local))
+	return ok && m.fromLeaves[w.Node.ID]
+}
+
+// flipped is the matrix of which v is the transpose, or nil.
+func flipped(v *ir.Value) *ir.Value {
+	if v.Node.Op == ir.Transpose && slices.Equal(v.Node.Attrs.Dims, []int{1, 0}) {
+		return v.Node.In[0]
+	}
+	return nil
+}
+
+func (m *merger) flip(like *ir.Node, v *ir.Value) *ir.Value {
+	return m.add(like, onDemand, ir.Transpose, ir.Attrs{Dims: []int{1, 0}}, localType(v, []int64{v.Local[1], v.Local[0]}), v)
+}
+
+func width(values []*ir.Value, dim int) (sum int64) {
+	for _, v := range values {
+		sum += v.Local[dim]
+	}
+	return sum
+}
+
+func (m *merger) concat(like *ir.Node, dim int, parts []*ir.Value) *ir.Value {
+	return m.add(like, onDemand, ir.Concat, ir.Attrs{Dim: dim}, localType(parts[0], resized(parts[0].Local, dim, width(parts, dim))), parts...)
+}
+
+// stack joins weights by rows, once for both passes.
+func (m *merger) stack(like *ir.Node, weights []*ir.Value) *ir.Value {
+	bases := make([]*ir.Value, len(weights))
+	for i, w := range weights {
+		bases[i] = unlabelled(w)
+	}
+	known := m.stacks[bases[0]]
+	if known == nil || !slices.Equal(known.Node.In, bases) ||
+		known.Node.Section != like.Section && (known.Node.Section > like.Section || m.graph.Repeats[known.Node.Section] > 1) {
+		known = m.concat(like, 0, bases)
+		m.stacks[bases[0]] = known
+	}
+	return known
+}
+
+// slice turns each node into its slice of the merged result.
+func (m *merger) slice(nodes []*ir.Node, merged *ir.Value, dim int) {
+	var start int64
+	for _, n := range nodes {
+		out := n.Out[0]
+		attrs := ir.Attrs{Dim: dim, Start: start, Size: out.Local[dim]}
+		start += attrs.Size
+		if n.Attrs.Addend {
+			part := m.add(n, onDemand, ir.Slice, attrs, out.Type, merged)
+			n.Op, n.Attrs, n.In = ir.Add, ir.Attrs{}, []*ir.Value{n.In[len(n.In)-1], part}
+			m.keys[n] = m.keys[merged.Node]
+		} else {
+			n.Op, n.Attrs, n.In, m.keys[n] = ir.Slice, attrs, []*ir.Value{merged}, onDemand
+		}
+	}
+}
+
+func operands(nodes []*ir.Node, pick func(*ir.Node) *ir.Value) []*ir.Value {
+	values := make([]*ir.Value, len(nodes))
+	for i, n := range nodes {
+		values[i] = pick(n)
+	}
+	return values
+}
+
+func result(n *ir.Node) *ir.Value { return n.Out[0] }
+
+// mergeSiblings rewrites x·Aᵀ, x·Bᵀ, ... as slices of x·[A; B; ...]ᵀ.
+func (m *merger) mergeSiblings(first *ir.Node) {
+	if !m.mergeable(first) {
+		return
+	}
+	x := first.In[0]
+	siblings := slices.DeleteFunc(slices.Clone(m.users[x.ID]), func(n *ir.Node) bool {
+		return !m.mergeable(n) || n.In[0] != x || n.In[1] == x || !alike(n, first) || n.Attrs.Addend || n.Attrs.Bias != first.Attrs.Bias ||
+			flipped(n.In[1]) == nil || !m.stackable(flipped(n.In[1])) || n.Attrs.Bias && !m.stackable(n.In[2]) || n.Out[0].Local[1]%8 != 0
+	})
+	if len(siblings) < 2 || siblings[0] != first {
+		return
+	}
+	slices.SortStableFunc(siblings, func(a, b *ir.Node) int { return a.In[1].Base().ID - b.In[1].Base().ID })
+	results := operands(siblings, result)
+	total := width(results, 1)
+	// A slice that the backward pass reads would keep all the others alive, so it is copied if small.
+	kept := slices.DeleteFunc(slices.Clone(results), func(v *ir.Value) bool {
+		return first.Stage != ir.Forward || !slices.ContainsFunc(m.readBy[v.ID], func(n *ir.Node) bool { return n.Stage != ir.Forward })
+	})
+	if len(kept) == len(results) {
+		kept = nil
+	}
+	if 4*width(kept, 1) > total || slices.ContainsFunc(results, func(v *ir.Value) bool { return !m.readInPlace(v, []int64{total, 1}) }) {
+		return
+	}
+	in := []*ir.Value{x, m.flip(first, m.stack(first, operands(siblings, func(n *ir.Node) *ir.Value { return flipped(n.In[1]) })))}
+	if first.Attrs.Bias {
+		in = append(in, m.stack(first, operands(siblings, func(n *ir.Node) *ir.Value { return n.In[2] })))
+	}
+	merged := m.add(first, first.ID, ir.MatMul, first.Attrs, localType(results[0], []int64{x.Local[0], total}), in...)
+	m.slice(siblings, merged, 1)
+	for _, v := range kept {
+		n := v.Node
+		n.In, m.keys[n] = []*ir.Value{m.add(n, onDemand, ir.Slice, n.Attrs, v.Type, merged)}, m.keys[merged.Node]
+		n.Op, n.Attrs = ir.Cast, ir.Attrs{DType: v.Type.DType}
+	}
+}
+
+// readInPlace reports whether every reader of v could take it with these strides.
+func (m *merger) readInPlace(v *ir.Value, strides []int64) bool {
+	for _, n := range m.users[v.ID] {
+		for i, operand := range n.In {
+			if operand == v && !n.Accepts(i, strides) {
+				return false
+			}
+		}
+		if n.Op.Class == ir.View && m.untouched(n) {
+			if own, _, _ := n.Op.Strides(n, strides); !m.readInPlace(n.Out[0], own) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// mergeSum rewrites a·A + b·B + ... as [a b ...]·[A; B; ...]. The other readers of a, b, ... must
+// merge too, which those of a linear layer's gradient do: aᵀ·x for the weights, and column sums
+// for the bias.
+func (m *merger) mergeSum(last *ir.Node) {
+	var terms []*ir.Node
+	for n := last; m.mergeable(n) && alike(n, last) && !n.Attrs.Bias && m.stackable(n.In[1]); n = n.In[2].Node {
+		if terms = append(terms, n); !n.Attrs.Addend || len(m.users[n.In[2].ID]) > 1 {
+			break
+		}
+	}
+	if len(terms) < 2 {
+		return
+	}
+	innermost := terms[len(terms)-1]
+	slices.SortStableFunc(terms, func(a, b *ir.Node) int { return a.In[1].Base().ID - b.In[1].Base().ID })
+	parts := operands(terms, func(n *ir.Node) *ir.Value { return n.In[0] })
+	weightGrads, biasGrads, ok := m.otherReaders(terms, width(parts, 1))
+	if !ok {
+		return
+	}
+	joined := m.concat(last, 1, parts)
+	if len(weightGrads) > 0 {
+		n, x := weightGrads[0], weightGrads[0].In[1]
+		t := localType(n.Out[0], []int64{joined.Local[1], x.Local[1]})
+		m.slice(weightGrads, m.add(n, last.ID, ir.MatMul, ir.Attrs{DType: n.Attrs.DType}, t, m.flip(n, joined), x), 0)
+	}
+	if len(biasGrads) > 0 {
+		n := biasGrads[0]
+		m.slice(biasGrads, m.add(n, last.ID, ir.Fold, n.Attrs, localType(n.Out[0], joined.Local[1:]), joined), 0)
+	}
+	in := []*ir.Value{joined, m.stack(last, operands(terms, func(n *ir.Node) *ir.Value { return n.In[1] }))}
+	in, addend := append(in, innermost.In[2:]...), innermost.Attrs.Addend
+	for _, n := range terms {
+		m.keys[n] = n.ID
+	}
+	last.In, last.Attrs.Addend = in, addend
+}
+
+// otherReaders finds, for each term's left factor, its product with one shared matrix and its column
+// sum. It fails if there is any other reader, or if the factors cannot be written side by side.
+func (m *merger) otherReaders(terms []*ir.Node, total int64) (products, sums []*ir.Node, ok bool) {
+	ready := 0 // where all the operands exist
+	for _, term := range terms {
+		part := term.In[0]
+		if !m.untouched(part.Node) || !m.untouched(part.Base().Node) {
+			return nil, nil, false
+		}
+		if _, ok := part.WritesInto([]int64{total, 1}); !ok || part.Local[1]%8 != 0 || part.Base().Node.Section != term.Section {
+			return nil, nil, false
+		}
+		ready = max(ready, part.Base().Node.ID)
+		for _, n := range m.readBy[part.Base().ID] {
+			switch {
+			case n == term:
+			case m.mergeable(n) && flipped(n.In[0]) == part && !n.Attrs.Bias && together(n, term) && len(products) == slices.Index(terms, term) &&
+				(len(products) == 0 || n.In[1] == products[0].In[1] && alike(n, products[0])):
+				products = append(products, n)
+			case n.Op == ir.Fold && n.In[0] == part && n.Attrs.Reducer == ir.Sum && slices.Equal(n.Attrs.Dims, []int{0}) &&
+				m.untouched(n) && together(n, term) && len(sums) == slices.Index(terms, term) && (len(sums) == 0 || alike(n, sums[0])):
+				sums = append(sums, n)
+			default:
+				return nil, nil, false
+			}
+		}
+	}
+	// No factor may wait for a result that the merged launch gives.
+	for _, n := range slices.Concat(products, sums) {
+		if readers := m.readBy[n.Out[0].ID]; len(readers) > 0 && readers[0].ID <= ready {
+			return nil, nil, false
+		}
+	}
+	return products, sums, len(products)%len(terms) == 0 && len(sums)%len(terms) == 0
+}

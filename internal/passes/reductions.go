@@ -1,0 +1,115 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+// joinLogitPasses makes cross-entropy and its gradient one pass over the logits, where the gradient
+// can be scaled before the statistics are known: that is, unless the classes are sharded.
+func joinLogitPasses(g *ir.Graph) {
+	joined := false
+	for _, n := range g.Nodes {
+		if n.Op != ir.LogitGrad {
+			continue
+		}
+		stats := n.In[2].Node
+		if stats.Op != ir.LogitStats || !together(n, stats) || !slices.Equal(n.In[:2], stats.In) ||
+			!availableAt(stats, n.In[3], map[*ir.Node]bool{}) || !availableAt(stats, n.In[4], map[*ir.Node]bool{}) {
+			continue
+		}
+		gradient := &ir.Value{Type: n.Out[0].Type, Local: n.Out[0].Local, Node: stats}
+		stats.Op, stats.In, stats.Out = ir.LogitLoss, append(stats.In, n.In[3:]...), append(stats.Out, gradient)
+		n.Op, n.In, joined = ir.Relabel, []*ir.Value{gradient}, true
+	}
+	if joined {
+		reorder(g, make([]int, len(g.Nodes)))
+	}
+}
+
+// availableAt reports whether v is made before n, or can be by moving only light work.
+func availableAt(n *ir.Node, v *ir.Value, seen map[*ir.Node]bool) bool {
+	from := v.Node
+	if from.ID < n.ID || seen[from] {
+		return true
+	}
+	seen[from] = true
+	return from != n && !fixed(from) && (!from.Launches() || reformats(from)) &&
+		!slices.ContainsFunc(from.In, func(w *ir.Value) bool { return !availableAt(n, w, seen) })
+}
+
+// joinSquares makes one launch of the whole-tensor sums of squares that are only added up, as a
+// gradient's norm has them. It takes only tensors that are kept past the sum anyway, and leaves
+// what a collective delivers: that sum hides behind the next collective.
+func joinSquares(g *ir.Graph) {
+	uses, readBy := useCounts(g), readers(g)
+	total := make([]*ir.Node, g.Values) // the last addition that a value goes into unchanged
+	for _, n := range slices.Backward(g.Nodes) {
+		for i := 0; n.Op == ir.Add && len(n.Out[0].Local) == 0 && i < len(n.In); i++ {
+			if v := n.In[i]; uses[v.ID] == 1 && together(v.Node, n) {
+				if total[v.ID] = total[n.Out[0].ID]; total[v.ID] == nil {
+					total[v.ID] = n
+				}
+			}
+		}
+	}
+	open, absorbed := map[*ir.Node]*ir.Node{}, map[*ir.Value]bool{}
+	for _, n := range slices.Backward(g.Nodes) {
+		if n.Op != ir.Fold || n.Attrs.Reducer != ir.SumSquares || total[n.Out[0].ID] == nil {
+			continue
+		}
+		x, sum := n.In[0], total[n.Out[0].ID]
+		others := readBy[x.Base().ID]
+		if d := x.Type.DType; !d.IsFloat() || n.Out[0].Type.DType != ir.Wide(d) ||
+			x.Base().Node.Op.Class == ir.Collective || others[len(others)-1].ID < sum.ID {
+			continue
+		}
+		if host := open[sum]; host != nil && len(host.In) < ir.MaxSquared && host.In[0].Type.DType == x.Type.DType {
+			host.Op, host.Attrs, host.In, absorbed[n.Out[0]] = ir.SquaredNorm, ir.Attrs{}, append(host.In, x), true
+		} else {
+			open[sum] = n
+		}
+	}
+	if len(absorbed) == 0 {
+		return
+	}
+	edit(g, func(e *editor, n *ir.Node) bool {
+		i := slices.IndexFunc(n.In, func(v *ir.Value) bool { return absorbed[v] })
+		switch {
+		case i < 0:
+			return true
+		case absorbed[n.In[1-i]]:
+			absorbed[n.Out[0]] = true
+		default:
+			e.replace(n.Out[0], n.In[1-i])
+		}
+		return false
+	})
+	dropDead(g)
+}
+
+// absorbFolds has an elementwise launch reduce one of its results on the way, which it then need
+// not store unless something else reads it.
+func absorbFolds(g *ir.Graph) {
+	uses := useCounts(g)
+	g.Nodes = slices.DeleteFunc(g.Nodes, func(fold *ir.Node) bool {
+		if fold.Op != ir.Fold {
+			return false
+		}
+		x := fold.In[0]
+		n := x.Node
+		if n.Op.Class != ir.Elementwise || n.Op == ir.Accumulate || !together(n, fold) {
+			return false
+		}
+		region, i := n.Region(), slices.Index(n.Out, x)
+		body := &ir.Region{Steps: region.Steps, Results: append(slices.Clone(region.Results), region.Results[i])}
+		if uses[x.ID] == 1 {
+			body.Results, n.Out = slices.Delete(body.Results, i, i+1), slices.Delete(n.Out, i, i+1)
+		}
+		n.Op, n.Attrs, n.Out, fold.Out[0].Node = ir.FusedFold, fold.Attrs, append(n.Out, fold.Out[0]), n
+		n.Attrs.Body = body
+		return true
+	})
+	g.Renumber()
+}

@@ -1,0 +1,79 @@
+package host
+
+import (
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/element"
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+// The kernels here are made of others, through dense tensors of their own.
+
+func newTensor(d ir.DType, shape []int64) tensor {
+	count := ir.Product(shape)
+	return tensor{element.Alloc(count * d.Size()), d, shape, ir.DenseStrides(shape), int(count)}
+}
+
+func inTurn(kernels ...kernel) kernel {
+	return func(w *workspace) error {
+		for _, k := range kernels {
+			if err := k(w); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+}
+
+func mapRegion(body *ir.Region, in, out []tensor) kernel {
+	return elementwise(&launch{Node: &ir.Node{Op: ir.Fused, Attrs: ir.Attrs{Body: body}}, in: in, out: out})
+}
+
+// onDense lets a kernel for dense tensors take strided ones.
+func onDense(maker func(*launch) kernel) func(*launch) kernel {
+	return func(l *launch) kernel {
+		inner, identity := *l, &ir.Region{Results: []int{0}}
+		inner.in, inner.out = slices.Clone(l.in), slices.Clone(l.out)
+		var before, after []kernel
+		for i, t := range l.in {
+			if !ir.IsDense(t.shape, t.strides) {
+				inner.in[i] = newTensor(t.dtype, t.shape)
+				before = append(before, mapRegion(identity, l.in[i:i+1], inner.in[i:i+1]))
+			}
+		}
+		for i, t := range l.out {
+			if !ir.IsDense(t.shape, t.strides) {
+				inner.out[i] = newTensor(t.dtype, t.shape)
+				after = append(after, mapRegion(identity, inner.out[i:i+1], l.out[i:i+1]))
+			}
+		}
+		return inTurn(slices.Concat(before, []kernel{maker(&inner)}, after)...)
+	}
+}
+
+func fusedFold(l *launch) kernel {
+	shape, last := l.Domain(), len(l.out)-1
+	in, terms := slices.Clone(l.in), newTensor(ir.Wide(l.FoldedDType()), shape)
+	for i, t := range in {
+		in[i].shape, in[i].strides, in[i].elements = shape, ir.StretchStrides(t.shape, t.strides, shape), terms.elements
+	}
+	return inTurn(mapRegion(l.Attrs.Body, in, append(l.out[:last:last], terms)),
+		byKind(fold[float64], fold[int64])(&launch{Node: l.Node, in: []tensor{terms}, out: l.out[last:]}))
+}
+
+func logitLoss(l *launch, w *workspace) {
+	logitStats(l, w)
+	logitGrad(&launch{Node: l.Node, rank: l.rank, in: slices.Insert(slices.Clone(l.in), 2, l.out[0]), out: l.out[2:]}, w)
+}
+
+func squaredNorm(l *launch, w *workspace) {
+	total, chunk := 0.0, take[float64](w, chunkSize)
+	for _, x := range l.in {
+		for at := 0; at < x.elements; at += chunkSize {
+			run := chunk[:min(chunkSize, x.elements-at)]
+			read(run, x, at, 1)
+			total = foldRun(ir.SumSquares, total, run)
+		}
+	}
+	write(l.out[0], 0, 1, []float64{total})
+}
