@@ -117,6 +117,9 @@ func (b *Builder) Uniform(shape []int, l Layout) Value {
 //
 // A gradient is laid out like its value, except that where the value is replicated it may be a
 // partial sum. That is reduced wherever it is first needed whole.
+//
+// A gradient crosses the Send and Recv pairs traced since the last Grad, and in Accumulate only those
+// of the body. What an earlier Recv gave counts as a constant.
 func (b *Builder) Grad(loss Value, of ...Value) []Value {
 	return b.wrapAll(b.here().Grad(b.unwrap(loss)[0], b.unwrap(of...)))
 }
