@@ -11,7 +11,6 @@ import (
 
 	"github.com/lockstep-ml/lockstep/graph"
 	"github.com/lockstep-ml/lockstep/internal/hfconfig"
-	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
 // The inputs of a Model's step: i32 token ids of the shape that Step.InputShape gives. The
@@ -82,6 +81,9 @@ func (m *Model) declare(n *Net) decoder {
 	return newLlama(n, m.config)
 }
 
+// maxMicroBatches is the most that graph.Builder.Accumulate counts to.
+const maxMicroBatches = 1 << 20
+
 // A Step sizes a training step.
 type Step struct {
 	Mesh graph.Mesh
@@ -108,8 +110,8 @@ func (s Step) InputShape() ([]int, error) {
 		return []int{1, s.Batch, s.Seq}, nil
 	case share%s.MicroBatch != 0:
 		return nil, fmt.Errorf("a micro-batch of %d does not divide each data rank's share of the batch, %d", s.MicroBatch, share)
-	case share/s.MicroBatch > ir.MaxRepeat:
-		return nil, fmt.Errorf("%d micro-batches are past the limit of %d", share/s.MicroBatch, ir.MaxRepeat)
+	case share/s.MicroBatch > maxMicroBatches:
+		return nil, fmt.Errorf("%d micro-batches are past the limit of %d", share/s.MicroBatch, maxMicroBatches)
 	default:
 		return []int{share / s.MicroBatch, s.MicroBatch * ranks, s.Seq}, nil
 	}
