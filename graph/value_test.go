@@ -196,7 +196,9 @@ var collectiveCases = map[string]struct {
 	"AllToAll":      {func(x value, g graph.Group) value { return x.AllToAll(g, 0) }, [][]float64{{1, 3}, {2, 4}}},
 	"Broadcast":     {func(x value, g graph.Group) value { return x.Broadcast(g, 1) }, [][]float64{{3, 4}, {3, 4}}},
 	"Reduce":        {func(x value, g graph.Group) value { return x.Reduce(g, graph.Max, 1) }, [][]float64{{0, 0}, {3, 4}}},
-	"Local": {func(x value, _ graph.Group) value { return vector(x.Builder(), 5, 6).Reshard(graph.Sharded("r")).Local("r") },
+	"Local": {func(x value, _ graph.Group) value {
+		return vector(x.Builder(), 5, 6).Reshard(graph.Sharded("r")).Local("r")
+	},
 		[][]float64{{5}, {6}}},
 	"Send": {func(x value, _ graph.Group) value {
 		if x.Builder().Rank() == 1 {

@@ -1,0 +1,159 @@
+package main
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-ml/lockstep"
+)
+
+const tinyJob = " --model tiny --mesh fsdp=2,tp=2 --batch 8 --seq 16"
+
+type outcome struct {
+	status         int
+	stdout, stderr string
+}
+
+// invoke runs a command line, and then arguments that may hold spaces.
+func invoke(t *testing.T, line string, more ...string) outcome {
+	var stdout, stderr strings.Builder
+	status := run(t.Context(), append(strings.Fields(line), more...), &stdout, &stderr)
+	require.NotContains(t, stderr.String(), "internal error", line)
+	return outcome{status, stdout.String(), stderr.String()}
+}
+
+// jsonLines runs a command with --json, and gives the objects that it prints.
+func jsonLines(t *testing.T, line string, more ...string) (objects []map[string]any) {
+	t.Helper()
+	o := invoke(t, line+" --json", more...)
+	require.Zero(t, o.status, o.stderr)
+	for text := range strings.Lines(o.stdout) {
+		var object map[string]any
+		require.NoError(t, json.Unmarshal([]byte(text), &object))
+		objects = append(objects, object)
+	}
+	return objects
+}
+
+func fileHolding(t *testing.T, name, content string) string {
+	path := filepath.Join(t.TempDir(), name)
+	require.NoError(t, os.WriteFile(path, []byte(content), 0o600))
+	return path
+}
+
+func TestEstimateGivesEveryKey(t *testing.T) {
+	for flags, fits := range map[string]bool{"": true, " --memory-limit 1KiB": false} {
+		e := jsonLines(t, "estimate"+tinyJob+flags)[0]
+		require.Equal(t, fits, e["fits"])
+		for _, key := range strings.Fields("parameters step_seconds tokens_per_second mfu comm_seconds exposed_comm_seconds peak_memory_bytes") {
+			require.Positive(t, e[key], key)
+		}
+		require.InEpsilon(t, 8*16/e["step_seconds"].(float64), e["tokens_per_second"], 1e-9)
+		require.LessOrEqual(t, e["exposed_comm_seconds"], e["comm_seconds"])
+		require.NotEmpty(t, e["collectives"])
+		for _, c := range e["collectives"].([]any) {
+			c := c.(map[string]any)
+			require.Contains(t, []any{"all_reduce", "all_gather", "reduce_scatter"}, c["op"])
+			require.Regexp(t, "fsdp|tp", c["axis"])
+			require.Positive(t, c["count"])
+			require.Positive(t, c["bytes"])
+		}
+	}
+	require.Regexp(t, `(?s)Step .*Peak memory.*Most exposed.*nn/\w+\.go:\d+.*exists because.*shows because`, invoke(t, "estimate"+tinyJob).stdout)
+}
+
+func TestEveryCommandAndSavedGraphHasTheJobsFingerprint(t *testing.T) {
+	const job = tinyJob + " --micro-batch 1"
+	want := jsonLines(t, "estimate"+job)[0]
+	require.Equal(t, want["fingerprint"], jsonLines(t, "check"+job+" --mesh tp=2,dp=1,fsdp=2")[0]["fingerprint"])
+	require.NotEqual(t, want["fingerprint"], jsonLines(t, "check"+job+" --disable-pass overlap")[0]["fingerprint"])
+	path := filepath.Join(t.TempDir(), "job.graph")
+	for _, pass := range append(lockstep.Passes(), "") {
+		traced := invoke(t, "trace"+job, "--after", pass, "-o", path)
+		require.Zero(t, traced.status, traced.stderr)
+		require.Empty(t, traced.stdout)
+		require.Contains(t, traced.stderr, want["fingerprint"])
+		saved := jsonLines(t, "estimate", path)[0]
+		for _, key := range []string{"fingerprint", "step_seconds", "peak_memory_bytes", "collectives"} {
+			require.Equal(t, want[key], saved[key], "%s after %q", key, pass)
+		}
+	}
+	require.Contains(t, invoke(t, "check", path).stdout, want["fingerprint"])
+}
+
+func TestARefusalExitsWithOne(t *testing.T) {
+	path := fileHolding(t, "odd.graph", `lockstep graph 1
+		mesh r=3
+		program 0,2
+			barrier group=r
+		end
+		program 1
+		end`)
+	for _, command := range []string{"check", "estimate", "trace"} {
+		o := invoke(t, command, path)
+		require.Equal(t, exitFailed, o.status)
+		require.Regexp(t, `(?s)rank 1.*odd\.graph:4`, o.stderr)
+	}
+	o := invoke(t, "check --json", path)
+	require.Equal(t, exitFailed, o.status)
+	require.Contains(t, o.stdout, `"ranks_at_fault":[1]`)
+
+	o = invoke(t, "check"+tinyJob+" --memory-limit 1KiB")
+	require.Equal(t, exitFailed, o.status)
+	require.Contains(t, o.stderr, "Live at the peak")
+}
+
+func TestBadInputExitsWithTwo(t *testing.T) {
+	for flags, want := range map[string]string{
+		"--model llama":                         "preset",
+		"--mesh tp":                             "name=size",
+		"--mesh tp=0":                           "tp",
+		"--mesh tp=2,tp=2":                      "tp",
+		"--mesh data=2":                         "the axes are",
+		"--mesh tp=3":                           "heads",
+		"--mesh dp=3":                           "does not divide",
+		"--mesh dp=2097152 --batch 2097152":     "limit",
+		"--mesh dp=4294967296,tp=4294967296":    "limit",
+		"--batch 1000000000000":                 "limit",
+		"--seq 1000000000000":                   "limit",
+		"--batch 4294967296 --seq 4294967296":   "limit",
+		"--batch 4000000000 --micro-batch 1":    "micro-batch",
+		"--batch 0":                             "--batch",
+		"--micro-batch 3":                       "micro-batch",
+		"--zero 0":                              "--zero",
+		"--dtype f16":                           "bf16, f32",
+		"--recompute some":                      "selective",
+		"--memory-limit lots":                   "--memory-limit",
+		"--memory-limit 0":                      "--memory-limit",
+		"--network -1Gb/s":                      "--network",
+		"--gpu v100":                            "h100-80gb",
+		"--gpus-per-node 0":                     "--gpus-per-node",
+		"--disable-pass all":                    "the passes are",
+		"--disable-pass fuse --force-pass fuse": "both",
+		"--colour":                              "unknown flag",
+		"job.graph":                             "does not apply to a graph file",
+		"--after parsing":                       "the passes are",
+		"--rank 4":                              "no rank 4",
+	} {
+		o := invoke(t, "trace"+tinyJob+" "+flags)
+		require.Equal(t, exitBadInput, o.status, "%s: %s", flags, o.stderr)
+		require.Contains(t, o.stderr, want, flags)
+		require.Empty(t, o.stdout, flags)
+	}
+	for want, args := range map[string][]string{
+		"--model is needed": nil,
+		"absent.graph":      {"absent.graph"},
+		"bad.graph:2:6":     {fileHolding(t, "bad.graph", "lockstep graph 1\n%x = frobnicate\n")},
+		`no pass "magic"`:   {fileHolding(t, "late.graph", "lockstep graph 1\nafter magic\n")},
+		"hidden_size":       {"--batch=1", "--seq=1", "--model", fileHolding(t, "config.json", `{"model_type": "llama"}`)},
+	} {
+		o := invoke(t, "check", args...)
+		require.Equal(t, exitBadInput, o.status, o.stderr)
+		require.Contains(t, o.stderr, want)
+	}
+}

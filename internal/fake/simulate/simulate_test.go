@@ -1,0 +1,91 @@
+package simulate_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-ml/lockstep/internal/compile"
+	"github.com/lockstep-ml/lockstep/internal/cost"
+	"github.com/lockstep-ml/lockstep/internal/fake/simulate"
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/passes"
+)
+
+// The programs use one size of each op, so their times are sums of these prices.
+const bytes = 2 * 8192 * 8192
+
+var (
+	target = compile.DefaultTarget()
+	// An all-reduce is shorter than a matmul.
+	reduce   = target.CollectiveSeconds(cost.AllReduce, bytes, target.Place([]int{0, 1}))
+	slowdown = target.GPU.Slowdown(1)
+)
+
+// play simulates a program in the order written.
+func play(t *testing.T, text string) simulate.Step {
+	t.Helper()
+	names := passes.Names()
+	job, err := ir.ParseJob("test", []byte("lockstep graph 1\nmesh dp=2,tp=2\n"+
+		"%x: bf16[8192, 8192] varying(dp,tp) = input name=\"x\"\n"+text))
+	require.NoError(t, err)
+	job.After = names[len(names)-1]
+	plan, err := compile.Job(job, compile.Options{})
+	require.NoError(t, err)
+	return simulate.Program(plan.Programs[0], job.Mesh, target.Pricer(0))
+}
+
+func matMul(t *testing.T) float64 { return play(t, "%y = matmul %x %x").Seconds }
+
+func TestKernelsTakeTheirArithmeticOrTheirTraffic(t *testing.T) {
+	step := play(t, "%y = matmul %x %x")
+	require.Equal(t, 2.0*8192*8192*8192, step.Flops)
+	require.InEpsilon(t, step.Flops/(target.GPU.BF16Flops*target.GPU.MatmulEfficiency), step.Seconds, 0.05)
+	require.InEpsilon(t, 2*target.GPU.CopySeconds(2*bytes), play(t, "%y = neg %x\n%z = neg %y").Seconds, 1e-9)
+}
+
+func TestAChainAddsUp(t *testing.T) {
+	for _, stream := range []string{"compute", "side"} {
+		step := play(t, "%a = matmul %x %x\ncontext stream=\""+stream+"\"\n%b = all_reduce %a group=tp\ncontext\n%c = matmul %b %b")
+		require.InEpsilon(t, 2*matMul(t)+reduce, step.Seconds, 1e-9)
+		require.InEpsilon(t, reduce, step.CommSeconds, 1e-9)
+		require.InEpsilon(t, reduce, step.ExposedSeconds, 1e-9)
+		require.Len(t, step.Exposures, 1)
+		require.Equal(t, "test:6", step.Exposures[0].Node.Pos)
+		require.Contains(t, step.Exposures[0].Because, map[string]string{"compute": "compute stream", "side": "independent work"}[stream])
+	}
+}
+
+func TestAHiddenCollectiveCostsOnlyItsSlowdown(t *testing.T) {
+	step := play(t, "context stream=\"side\"\n%a = all_reduce %x group=tp\ncontext\n%b = matmul %x %x")
+	require.Greater(t, slowdown, 1.0)
+	require.InEpsilon(t, reduce+matMul(t)-reduce/slowdown, step.Seconds, 1e-9)
+	require.InEpsilon(t, reduce, step.CommSeconds, 1e-9)
+	require.Zero(t, step.ExposedSeconds)
+}
+
+func TestStreamsRunSideBySide(t *testing.T) {
+	const first, second = "context stream=\"a\"\n%a = all_reduce %x group=tp\n", "%b = all_reduce %x group=dp"
+	require.InEpsilon(t, 2*reduce, play(t, first+second).Seconds, 1e-9)
+	apart := play(t, first+"context stream=\"b\"\n"+second)
+	require.InEpsilon(t, reduce, apart.Seconds, 1e-9)
+	require.InEpsilon(t, 2*reduce, apart.CommSeconds, 1e-9)
+	require.InEpsilon(t, 2*matMul(t), play(t, "%a = matmul %x %x\ncontext stream=\"b\"\n%b = matmul %x %x").Seconds, 1e-9,
+		"kernels share the GPU")
+}
+
+func TestRepeatsMultiplyAndRecomputationIsNoUsefulWork(t *testing.T) {
+	step := play(t, "repeat 512 {\n%a = matmul %x %x\n%b = all_reduce %a group=tp\ncontext stage=recompute\n%c = matmul %x %x\n}")
+	require.InEpsilon(t, 512*(2*matMul(t)+reduce), step.Seconds, 1e-9)
+	require.Equal(t, 512*2.0*8192*8192*8192, step.Flops)
+	require.Equal(t, []simulate.Traffic{{Op: "all_reduce", Group: "tp", Count: 512, Bytes: 512 * bytes}}, step.Traffic)
+}
+
+func TestTrafficCountsTheLargerBuffer(t *testing.T) {
+	step := play(t, "%a = all_gather %x group=tp\n%b = reduce_scatter %x group=dp"+
+		"\n%c: bf16[8192, 8192] = exchange %x to=dp+1 from=dp+1")
+	require.Equal(t, []simulate.Traffic{
+		{Op: "all_gather", Group: "tp", Count: 1, Bytes: 2 * bytes}, {Op: "reduce_scatter", Group: "dp", Count: 1, Bytes: bytes},
+		{Op: "send", Group: "dp", Count: 1, Bytes: bytes}, {Op: "recv", Group: "dp", Count: 1, Bytes: bytes},
+	}, step.Traffic)
+}

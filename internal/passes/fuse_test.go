@@ -1,0 +1,22 @@
+package passes
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestFuse(t *testing.T) {
+	for name, c := range map[string]struct{ text, want string }{
+		"a chain":                   {"%a = exp %x\n%b = mul %a %x\n%y = tanh %b", "fused"},
+		"a bias":                    {"%a = matmul %x %x\n%y = add %a %row", "matmul"},
+		"a residual":                {"%a = matmul %x %x\n%y = add %x %a", "matmul"},
+		"a product that is widened": {"%a = matmul %x %x\n%y = cast %a dtype=f32", "matmul"},
+		"a product needed as it is": {"%a = matmul %x %x\n%y = add %a %x\noutput %a name=\"a\"", "matmul add"},
+		"a cycle through a matmul":  {"%a = exp %x\n%b = matmul %a %a\n%y = mul %a %b", "exp matmul mul"},
+		"two streams":               {"%a = exp %x\ncontext stream=\"side\"\n%y = tanh %a", "exp tanh"},
+	} {
+		g := parse(t, "%x: bf16[8, 8] = input name=\"x\"\n%row: bf16[8] = input name=\"row\"\n"+c.text+"\noutput %y name=\"y\"")
+		require.Equal(t, c.want, g.apply("fuse").ops(), name)
+	}
+}

@@ -1,0 +1,130 @@
+package nn_test
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-ml/lockstep/internal/safetensors"
+	"github.com/lockstep-ml/lockstep/internal/tokens"
+)
+
+var references = []string{"testdata/gpt2", "testdata/llama3-tied"}
+
+// reference is PyTorch's history for a model, on batches of 8 × 32, and the data.
+func reference(t *testing.T, folder string) (want history, data *tokens.Data) {
+	text, err := os.ReadFile(filepath.Join(folder, "expected.json"))
+	require.NoError(t, err)
+	require.NoError(t, json.Unmarshal(text, &want))
+	data, err = tokens.Open(filepath.Join(folder, "tokens.bin"), int64(open(t, folder).Vocabulary()))
+	require.NoError(t, err)
+	t.Cleanup(func() { data.Close() })
+	return want, data
+}
+
+func TestTrainingFollowsPyTorch(t *testing.T) {
+	for _, folder := range references {
+		for _, mesh := range []string{"", "fsdp=2,tp=2"} {
+			t.Run(folder+" "+mesh, func(t *testing.T) {
+				want, data := reference(t, folder)
+				requireFollows(t, want, setup{mesh: mesh}.start(t, open(t, folder), 8, 32).train(data, 3), 1e-4)
+			})
+		}
+	}
+}
+
+type stored struct {
+	shape  []int64
+	values []float32
+}
+
+func tensorsIn(t *testing.T, folder string) map[string]stored {
+	files, err := safetensors.Open(folder)
+	require.NoError(t, err)
+	defer files.Close()
+	all := map[string]stored{}
+	for _, name := range files.Names() {
+		shape, _ := files.Shape(name)
+		values, err := files.Float32s(name)
+		require.NoError(t, err)
+		all[name] = stored{shape, values}
+	}
+	return all
+}
+
+func TestExportGivesBackWhatWasLoaded(t *testing.T) {
+	for _, folder := range references {
+		exported, model := t.TempDir(), open(t, folder)
+		require.NoError(t, model.Export(exported, setup{mesh: "fsdp=3,tp=4"}.start(t, model, 3, 4).weight))
+		require.Equal(t, tensorsIn(t, folder), tensorsIn(t, exported))
+		want, data := reference(t, folder)
+		requireFollows(t, want, setup{}.start(t, open(t, exported), 8, 32).train(data, 1), 1e-4)
+	}
+}
+
+// saveSharded writes a model's folder with a file for each tensor, cut to bf16.
+func saveSharded(t *testing.T, configFrom string, tensors map[string]stored) string {
+	folder, index := t.TempDir(), map[string]string{}
+	write := func(name string, data []byte, err error) {
+		require.NoError(t, err)
+		require.NoError(t, os.WriteFile(filepath.Join(folder, name), data, 0o600))
+	}
+	for name, x := range tensors {
+		index[name] = fmt.Sprintf("model-%05d-of-%05d.safetensors", len(index)+1, len(tensors))
+		header, err := json.Marshal(config{name: config{"dtype": "BF16", "shape": x.shape, "data_offsets": []int{0, 2 * len(x.values)}}})
+		data := append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header...)
+		for _, value := range x.values {
+			data = binary.LittleEndian.AppendUint16(data, uint16(math.Float32bits(value)>>16))
+		}
+		write(index[name], data, err)
+	}
+	text, err := json.Marshal(config{"weight_map": index})
+	write("model.safetensors.index.json", text, err)
+	text, err = os.ReadFile(filepath.Join(configFrom, "config.json"))
+	write("config.json", text, err)
+	return folder
+}
+
+func TestShardedBF16WeightsWithBareNames(t *testing.T) {
+	for _, folder := range references {
+		want, bare := tensorsIn(t, folder), map[string]stored{}
+		for name, x := range want {
+			for i, value := range x.values {
+				x.values[i] = math.Float32frombits(math.Float32bits(value) &^ 0xffff)
+			}
+			bare[name[strings.Index(name, ".")+1:]] = x
+		}
+		model, exported := open(t, saveSharded(t, folder, bare)), t.TempDir()
+		require.NoError(t, model.Export(exported, setup{mesh: "tp=2"}.start(t, model, 1, 4).weight))
+		require.Equal(t, want, tensorsIn(t, exported))
+	}
+}
+
+func TestWeightsThatDoNotMatchAreRefused(t *testing.T) {
+	const folder, norm = "testdata/llama3-tied", "model.norm.weight"
+	for want, spoil := range map[string]func(map[string]stored){
+		"lack " + norm:          func(all map[string]stored) { delete(all, norm) },
+		norm + " has shape [1]": func(all map[string]stored) { all[norm] = stored{[]int64{1}, []float32{1}} },
+		"hold extra.weight":     func(all map[string]stored) { all["extra.weight"] = all[norm] },
+	} {
+		tensors := tensorsIn(t, folder)
+		spoil(tensors)
+		_, err := open(t, saveSharded(t, folder, tensors)).OpenWeights()
+		require.ErrorContains(t, err, want)
+	}
+}
+
+func TestPresetsCountTheirPublishedParameters(t *testing.T) {
+	for name, want := range map[string]int64{"gpt2": 124_439_808, "llama-3.2-1b": 1_235_814_400, "llama-3.1-8b": 8_030_261_248} {
+		count, err := open(t, name).Parameters()
+		require.NoError(t, err)
+		require.Equal(t, want, count, name)
+	}
+}
