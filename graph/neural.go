@@ -85,6 +85,9 @@ func (x Value) Attention(k, v Value, o AttentionOptions) Value {
 		x.b.Fail("attention: it needs [batch, seq, heads, size] with a multiple of the key heads (got %v; %v)", x, k)
 	}
 	batch, seq, heads, size, kvHeads := shape[0], shape[1], shape[2], shape[3], keys[2]
+	if want := []int{batch, seq, kvHeads, size}; !slices.Equal(keys, want) || !slices.Equal(v.Shape(), want) {
+		x.b.Fail("attention: keys and values must have the shape %v (got %v; %v; %v)", want, x, k, v)
+	}
 	if ways := ir.AxesOf(x.v.Type.Dim(2).Parts...).Size(); kvHeads%ways != 0 && ways%kvHeads != 0 {
 		// The shards of the queries cut across the groups, so each query head gets its own key head.
 		spread := func(v Value) Value {
