@@ -45,7 +45,8 @@ func (x Value) LayerNorm(gain, bias Value, eps float64) Value {
 func (x Value) Rotary(cos, sin Value) Value { return x.apply(ir.Rotary, cos, sin) }
 
 // NegLogLikelihood is -log softmax(x)[target] for each row of the logits x [rows, classes], in at
-// least f32. The classes may be sharded: only two numbers a row then travel.
+// least f32. The classes may be sharded: only two numbers a row then travel. A target outside
+// the classes is no error: its logit counts as 0.
 func (x Value) NegLogLikelihood(targets Value) Value {
 	stats := x.b.wrapAll(x.here().ApplyAll(ir.LogitStats, ir.Attrs{}, nil, x.b.unwrap(x, targets)...))
 	shards, picked := stats[0], stats[1]
