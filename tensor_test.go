@@ -1,6 +1,7 @@
 package lockstep_test
 
 import (
+	"context"
 	"math"
 	"testing"
 
@@ -112,4 +113,31 @@ func TestHostAndFakeRefuseTheSameMistakes(t *testing.T) {
 		_, err = s.Get("y")
 		require.ErrorContains(t, err, "closed")
 	}
+}
+
+func TestQueuedStepsEachSeeTheirOwnInput(t *testing.T) {
+	job, err := graph.Trace(graph.Mesh{{Name: "r", Size: 2}}, func(b *graph.Builder) {
+		x := b.Input("x", graph.F64, nil, graph.Layout{})
+		digits := b.State("digits", graph.F64, nil, graph.Layout{}, graph.Init{})
+		b.Update(digits, digits.Scale(10).Add(x.AllReduce(graph.Over("r"), graph.Max)))
+	})
+	require.NoError(t, err)
+	program, err := lockstep.Compile(job, lockstep.Options{})
+	require.NoError(t, err)
+	s, err := program.Open(t.Context(), lockstep.RunOptions{Backend: lockstep.Host})
+	require.NoError(t, err)
+	defer s.Close()
+	for x := range 9 {
+		require.NoError(t, s.SetFloat("x", float64(x+1)))
+		require.NoError(t, s.Enqueue(t.Context()))
+	}
+	digits, err := s.Get("digits")
+	require.NoError(t, err)
+	number, err := digits.Float()
+	require.NoError(t, err)
+	require.Equal(t, 123456789.0, number)
+
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	require.ErrorIs(t, s.Step(ctx), context.Canceled)
 }

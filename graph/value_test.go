@@ -249,14 +249,18 @@ func TestMistakesEndTheTraceAtTheirLine(t *testing.T) {
 		"scalar":                func(x value) { x.Builder().Grad(x, x) },
 		"State":                 func(x value) { x.Builder().Update(x, x) },
 		"attention":             func(x value) { x.Attention(x, x, graph.AttentionOptions{}) },
-		"root":                  func(x value) { x.Broadcast(graph.Over("r"), 2) },
-		"group is empty":        func(x value) { x.AllReduce(graph.Ranks(), graph.Sum) },
-		"no reduction":          func(x value) { x.AllReduce(graph.Over("r"), 9) },
-		"dtype":                 func(x value) { x.Cast(99) },
-		"shape":                 func(x value) { x.Builder().Input("y", graph.F32, []int{0}, whole) },
-		`"x"`:                   func(x value) { x.Builder().Output("x", x) },
-		"values":                func(x value) { x.Builder().Const(graph.F32, []int{2}, nil) },
-		"count":                 func(x value) { x.Builder().Accumulate(0, nil) },
+		"keys and values": func(x value) {
+			keys := x.Reshape(1, 2, 1, 3)
+			keys.Slice(1, 0, 1).Attention(keys, keys, graph.AttentionOptions{Causal: true, Unfused: true})
+		},
+		"root":           func(x value) { x.Broadcast(graph.Over("r"), 2) },
+		"group is empty": func(x value) { x.AllReduce(graph.Ranks(), graph.Sum) },
+		"no reduction":   func(x value) { x.AllReduce(graph.Over("r"), 9) },
+		"dtype":          func(x value) { x.Cast(99) },
+		"shape":          func(x value) { x.Builder().Input("y", graph.F32, []int{0}, whole) },
+		`"x"`:            func(x value) { x.Builder().Output("x", x) },
+		"values":         func(x value) { x.Builder().Const(graph.F32, []int{2}, nil) },
+		"count":          func(x value) { x.Builder().Accumulate(0, nil) },
 	} {
 		t.Run(want, func(t *testing.T) {
 			_, err := graph.Trace(meshOf(t, "r=2"), func(b *graph.Builder) { mistake(b.Input("x", graph.F32, []int{2, 3}, whole)) })

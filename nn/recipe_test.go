@@ -100,3 +100,22 @@ func TestImpossibleStepsAreRefused(t *testing.T) {
 		require.ErrorContains(t, err, want)
 	}
 }
+
+func TestAutoRecomputesTheLeastThatFits(t *testing.T) {
+	model := modelOf(t, smallLlama, config{"hidden_size": 1024, "intermediate_size": 4096, "head_dim": 64, "num_hidden_layers": 4})
+	estimate := func(o lockstep.Options) lockstep.Estimate {
+		program, _ := setup{mesh: "fsdp=2,tp=2", recipe: nn.Recipe{DType: graph.BF16}, options: o}.compile(t, model, 8, 4096)
+		return program.Estimate()
+	}
+	none, full := estimate(lockstep.Options{Recompute: lockstep.RecomputeNone}), estimate(lockstep.Options{Recompute: lockstep.RecomputeFull})
+	require.Less(t, full.PeakMemoryBytes, none.PeakMemoryBytes)
+	require.Equal(t, none, estimate(lockstep.Options{}))
+	for quarter := range int64(4) {
+		limit := full.PeakMemoryBytes + (none.PeakMemoryBytes-full.PeakMemoryBytes)*quarter/4
+		auto := estimate(lockstep.Options{MemoryLimit: limit})
+		require.LessOrEqual(t, auto.PeakMemoryBytes, limit)
+		if quarter > 0 {
+			require.Less(t, auto.StepSeconds, full.StepSeconds, auto.Recompute)
+		}
+	}
+}
