@@ -3,7 +3,10 @@ package backend
 
 import (
 	"context"
+	"fmt"
+	"slices"
 
+	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lower"
 )
 
@@ -21,4 +24,34 @@ type Rank interface {
 	Wait(ctx context.Context) error
 	// Close stops whatever still runs and releases everything.
 	Close() error
+}
+
+// Progress is how far a rank has come in its collectives.
+type Progress struct {
+	// Ended counts them. Last is the latest of those, and Pending the first that was begun and has not
+	// ended; either may be empty.
+	Ended         int64
+	Last, Pending string
+	// Computing says that the rank is known to have work of its own in hand.
+	Computing bool
+}
+
+// An Observable rank tells its progress to any goroutine, at any time before Close.
+type Observable interface{ Progress() Progress }
+
+// Describe names a collective as one rank takes part in it: its op, its source line and its ranks.
+func Describe(rank int, n *ir.Node) string {
+	peers := n.Attrs.Group.Members(rank)
+	if n.Transfers() {
+		peers = []int{rank}
+		for _, peer := range slices.Concat(n.Attrs.To, n.Attrs.From) {
+			peers = append(peers, peer.Of(rank))
+		}
+		slices.Sort(peers)
+	}
+	where := ""
+	if n.Pos != "" {
+		where = " (" + n.Pos + ")"
+	}
+	return fmt.Sprintf("%s%s among ranks %.200s", n.Op.Name, where, ir.FormatRanks(slices.Compact(peers)))
 }

@@ -1,12 +1,16 @@
 package host
 
-import "sync"
+import (
+	"context"
+	"sync"
+)
 
 // A fabric is what the ranks of a job share: the meetings under way, and the first failure.
 type fabric struct {
 	failed   chan struct{}
 	failOnce sync.Once
-	cause    error // set before failed is closed
+	cause    error                   // set before failed is closed
+	onFail   context.CancelCauseFunc // may be nil
 
 	mu       sync.Mutex
 	meetings map[meetingKey]*meeting
@@ -50,6 +54,9 @@ func (f *fabric) fail(cause error) {
 	f.failOnce.Do(func() {
 		f.cause = cause
 		close(f.failed)
+		if f.onFail != nil {
+			f.onFail(cause)
+		}
 	})
 }
 

@@ -1,5 +1,6 @@
-// Package host runs a plan on the CPU, with every rank in this process. It is the reference for
-// every kernel. Streams are goroutines that only events order, so a missing event is a data race.
+// Package host runs a plan on the CPU, with every rank in this process or each in its own. It is the
+// reference for every kernel. Streams are goroutines that only events order, so a missing event
+// is a data race.
 package host
 
 import (
@@ -38,7 +39,7 @@ func Supports(p *lower.Program) error {
 
 // Open allocates and prepares every rank of the job.
 func Open(plan *lower.Plan, o Options) (map[int]backend.Rank, error) {
-	if err := fits(plan, availableMemory(os.DirFS("/"))); err != nil {
+	if err := fits(plan, available()); err != nil {
 		return nil, err
 	}
 	for _, p := range plan.Programs {
@@ -66,9 +67,15 @@ func fits(plan *lower.Plan, available int64) error {
 	for id := range ranks {
 		needed += float64(plan.ProgramOf(id).ArenaBytes)
 	}
+	return fitsMemory(needed, "all ranks together", available)
+}
+
+func available() int64 { return availableMemory(os.DirFS("/")) }
+
+func fitsMemory(needed float64, what string, available int64) error {
 	if needed > float64(available) {
-		return fmt.Errorf("the host backend needs %s for all ranks together, and this machine has %s of memory available",
-			units.Bytes(int64(min(needed, 1<<62))), units.Bytes(available))
+		return fmt.Errorf("the host backend needs %s for %s, and this machine has %s of memory available",
+			units.Bytes(int64(min(needed, 1<<62))), what, units.Bytes(available))
 	}
 	return nil
 }

@@ -13,6 +13,7 @@ import (
 type rank struct {
 	id      int
 	fabric  *fabric
+	remote  *Remote // nil when all ranks are in this process
 	options Options
 	arena   []byte
 	blocks  [][]instruction

@@ -135,8 +135,14 @@ func (r *rank) execute(t task, w *workspace) (err error) {
 		r.options.Delay(r.id, t.Instr)
 	}
 	w.reset()
-	if t.Kind == lower.Communicate {
+	switch {
+	case t.Kind == lower.Communicate && r.remote != nil:
+		return r.remote.communicate(t, w)
+	case t.Kind == lower.Communicate:
 		return r.fabric.communicate(t.parts, t.turns, w)
+	case r.remote != nil:
+		r.remote.noteComputing(1)
+		defer r.remote.noteComputing(-1)
 	}
 	if err := t.kernel(w); err != nil {
 		return fmt.Errorf("rank %d: %s: %w", r.id, describe(t.Node), err)
