@@ -9,8 +9,8 @@ import (
 	"slices"
 )
 
-// createSynced writes a file through to the disk, so that a crash after its rename cannot empty it.
-func createSynced(path string, fill func(io.Writer) error) error {
+// CreateSynced writes a file through to the disk, so that a crash after its rename cannot empty it.
+func CreateSynced(path string, fill func(io.Writer) error) error {
 	file, err := os.Create(path)
 	if err != nil {
 		return err
@@ -48,7 +48,7 @@ func publish(staging, dir string, names []string) error {
 		}
 		return err
 	}
-	syncDir(dir)
+	SyncDir(dir)
 	return os.RemoveAll(previous)
 }
 
@@ -69,7 +69,7 @@ func moveAll(moves []move) error {
 
 // removeStale removes an earlier export's files, which a loader might prefer to the current ones.
 func removeStale(dir string, current []string) error {
-	syncDir(dir)
+	SyncDir(dir)
 	names, err := listNames(dir)
 	if err != nil {
 		return err
@@ -85,8 +85,8 @@ func removeStale(dir string, current []string) error {
 	return nil
 }
 
-// syncDir makes renames durable where it can: some network file systems cannot sync a directory.
-func syncDir(dir string) {
+// SyncDir makes renames durable where it can: some network file systems cannot sync a directory.
+func SyncDir(dir string) {
 	if file, err := os.Open(dir); err == nil {
 		_ = file.Sync()
 		_ = file.Close()

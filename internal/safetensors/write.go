@@ -48,14 +48,14 @@ func write(dir string, entries []Entry, data func(Entry) ([]float32, error), sha
 
 	var names []string
 	for _, shard := range shards {
-		err := createSynced(filepath.Join(staging, shard.name), func(w io.Writer) error { return shard.stream(w, data) })
+		err := CreateSynced(filepath.Join(staging, shard.name), func(w io.Writer) error { return shard.stream(w, data) })
 		if err != nil {
 			return fmt.Errorf("writing %s: %w", filepath.Join(dir, shard.name), err)
 		}
 		names = append(names, shard.name)
 	}
 	if len(shards) > 1 {
-		err := createSynced(filepath.Join(staging, indexName), func(w io.Writer) error { return writeIndex(w, shards) })
+		err := CreateSynced(filepath.Join(staging, indexName), func(w io.Writer) error { return writeIndex(w, shards) })
 		if err != nil {
 			return fmt.Errorf("writing %s: %w", filepath.Join(dir, indexName), err)
 		}
@@ -108,16 +108,26 @@ func planShards(entries []Entry, shardBytes int64) ([]shard, error) {
 	return shards, nil
 }
 
-// header returns the shard's header and its length, padded so that the data is aligned for mapping.
 func (s shard) header() ([]byte, error) {
-	fields := map[string]json.RawMessage{metadataKey: json.RawMessage(`{"format":"pt"}`)}
+	infos := map[string]tensorInfo{}
 	for _, entry := range s.entries {
-		shape := append([]int64{}, entry.Shape...) // a scalar's is [], never null
-		info, err := json.Marshal(tensorInfo{"F32", shape, []int64{entry.offset, entry.offset + 4*entry.count}})
-		if err != nil {
+		infos[entry.Name] = tensorInfo{"F32", entry.Shape, []int64{entry.offset, entry.offset + 4*entry.count}}
+	}
+	return encodeHeader(infos, json.RawMessage(`{"format":"pt"}`))
+}
+
+// encodeHeader returns a header and its length, padded so that the data is aligned for mapping.
+func encodeHeader(infos map[string]tensorInfo, metadata json.RawMessage) ([]byte, error) {
+	fields := map[string]json.RawMessage{}
+	if metadata != nil {
+		fields[metadataKey] = metadata
+	}
+	for name, info := range infos {
+		info.Shape = append([]int64{}, info.Shape...) // a scalar's is [], never null
+		var err error
+		if fields[name], err = json.Marshal(info); err != nil {
 			return nil, err
 		}
-		fields[entry.Name] = info
 	}
 	text, err := json.Marshal(fields)
 	if err != nil {

@@ -27,7 +27,11 @@ type Failure struct {
 	Lost bool
 	// Here is where the rank that holds this copy stood.
 	Here string
+
+	cause error // on the rank that met it
 }
+
+func (f *Failure) Unwrap() error { return f.cause }
 
 func (f *Failure) Error() string {
 	if f.Here == "" {
@@ -54,7 +58,9 @@ func ownFailure(rank int, host string, err error) *Failure {
 		return f
 	}
 	text := strings.TrimPrefix(err.Error(), fmt.Sprintf("rank %d: ", rank))
-	return blame(rank, host, "failed: %.*s", maxReason, strings.ReplaceAll(strings.TrimSpace(text), "\n", "; "))
+	f := blame(rank, host, "failed: %.*s", maxReason, strings.ReplaceAll(strings.TrimSpace(text), "\n", "; "))
+	f.cause = err
+	return f
 }
 
 // lost words the end of a rank's control connection.

@@ -47,6 +47,7 @@ type Member struct {
 	ready, stopKnown chan struct{}
 	silent, requests atomic.Int64 // ticks since the hub was heard; calls of Get
 	unechoed         atomic.Bool
+	own              atomic.Pointer[Failure] // the first that this rank reported
 	rounds           int
 	listening        sync.Once
 
@@ -162,6 +163,9 @@ func (m *Member) conclude(f *Failure) {
 		if s := m.snapshot(); f.Rank != m.options.Rank && s.Moves+s.Steps > 0 {
 			f.Here = fmt.Sprintf("rank %d was %s", m.options.Rank, s.where())
 		}
+		if own := m.own.Load(); own != nil && own.Reason == f.Reason {
+			f.cause = own.cause
+		}
 		report(f)
 		m.end(f)
 	})
@@ -182,6 +186,7 @@ func (m *Member) Suspect(err error) error {
 }
 
 func (m *Member) fail(kind byte, f *Failure) error {
+	m.own.CompareAndSwap(nil, f)
 	m.out.post(message(kind, f))
 	select {
 	case <-m.life.Done():

@@ -27,7 +27,8 @@ type Session struct {
 	tensors []map[string]*lower.Tensor // by program
 	unset   map[rankTensor]bool        // the inputs that no one has set yet
 	seed    uint64
-	steps   int64
+	steps   int64 // those before the next, which draws its random numbers by this
+	ran     bool  // whether the outputs have values
 	failure error // once set, only Close works
 }
 
@@ -73,6 +74,18 @@ func Start(ctx context.Context, plan *lower.Plan, ranks map[int]backend.Rank, se
 // Ranks lists the ranks that this process holds.
 func (s *Session) Ranks() []int { return s.order }
 
+// Plan is what the session runs.
+func (s *Session) Plan() *lower.Plan { return s.plan }
+
+// Steps counts the steps begun, those before a resume included.
+func (s *Session) Steps() int64 { return s.steps }
+
+// Resume makes the next step the one that follows so many.
+func (s *Session) Resume(steps int64) { s.steps = steps }
+
+// Spoil leaves the session fit only to be closed.
+func (s *Session) Spoil(cause error) { s.failure = cmp.Or(s.failure, cause) }
+
 // Step runs one step to its end.
 func (s *Session) Step(ctx context.Context) error {
 	if err := s.Enqueue(ctx); err != nil {
@@ -81,8 +94,8 @@ func (s *Session) Step(ctx context.Context) error {
 	return s.Wait(ctx)
 }
 
-// Enqueue begins one step.
-func (s *Session) Enqueue(ctx context.Context) error {
+// Ready reports why a step cannot begin, if it cannot.
+func (s *Session) Ready() error {
 	if s.failure != nil {
 		return s.failure
 	}
@@ -92,7 +105,15 @@ func (s *Session) Enqueue(ctx context.Context) error {
 		})
 		return fmt.Errorf("input %q has not been set on rank %d", first.name, first.rank)
 	}
-	s.steps++
+	return nil
+}
+
+// Enqueue begins one step.
+func (s *Session) Enqueue(ctx context.Context) error {
+	if err := s.Ready(); err != nil {
+		return err
+	}
+	s.steps, s.ran = s.steps+1, true
 	return s.start(ctx, s.steps-1, func(p *lower.Program) []lower.Call { return p.Schedule })
 }
 

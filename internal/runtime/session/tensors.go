@@ -83,7 +83,7 @@ func (s *Session) MarkSetEverywhere(name string) error {
 // Readable is On for a tensor that has a value.
 func (s *Session) Readable(rank int, name string) (*lower.Tensor, error) {
 	t, err := s.On(rank, name)
-	if err == nil && t.Op == ir.Output && s.steps == 0 {
+	if err == nil && t.Op == ir.Output && !s.ran {
 		return nil, fmt.Errorf("output %q has no value before the first step", name)
 	}
 	return t, err
