@@ -33,6 +33,9 @@ func (s *Session) Profile(ctx context.Context) ([]Timing, error) {
 		return nil, err
 	}
 	measured, err := s.gpu.Profile(ctx)
+	if err != nil {
+		return nil, s.diagnose(ctx, err)
+	}
 	streams := s.program.result.ProgramOf(s.inner.Ranks()[0]).Streams
 	timings := make([]Timing, len(measured))
 	for i, m := range measured {
@@ -42,7 +45,7 @@ func (s *Session) Profile(ctx context.Context) ([]Timing, error) {
 			Times: m.Times, Duration: m.Duration, Flops: n.Flops(), Bytes: n.Bytes(),
 		}
 	}
-	return timings, err
+	return timings, nil
 }
 
 // shapes leaves out scalar operands, which say little.

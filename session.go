@@ -1,18 +1,20 @@
 package lockstep
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"time"
+	"sync/atomic"
 
-	"github.com/lockstep-ml/lockstep/internal/fake"
-	"github.com/lockstep-ml/lockstep/internal/lower"
 	"github.com/lockstep-ml/lockstep/internal/runtime/backend"
+	"github.com/lockstep-ml/lockstep/internal/runtime/cluster"
 	"github.com/lockstep-ml/lockstep/internal/runtime/cuda"
-	"github.com/lockstep-ml/lockstep/internal/runtime/host"
 	"github.com/lockstep-ml/lockstep/internal/runtime/session"
 )
+
+// ErrStopped is the error of beginning a step after Session.Stop. The session stays fit to be saved.
+var ErrStopped = cluster.ErrStopped
 
 // A Backend is what a program runs on.
 type Backend uint8
@@ -21,7 +23,7 @@ type Backend uint8
 const (
 	// Auto is CUDA if there is a GPU and this process is one rank, and otherwise Host.
 	Auto Backend = iota
-	// Host runs all ranks on this process's CPU.
+	// Host runs on the CPU: all ranks in this process or, in a Cluster, one.
 	Host
 	// CUDA runs one rank on a GPU. A job of several ranks needs a process for each; see Join.
 	CUDA
@@ -39,6 +41,9 @@ type RunOptions struct {
 	Seed uint64
 	// Cluster is the job's other processes, if it has any.
 	Cluster *Cluster
+	// Settings are what else must be the same on all of a Cluster's ranks, beside the program, the seed and
+	// the libraries. Provenance is what the program was made from, to name the cause if programs differ.
+	Settings, Provenance map[string]string
 	// Rank is the rank that a Rehearsal runs.
 	Rank int
 	GPU  GPUOptions
@@ -62,109 +67,116 @@ type GPUOptions struct {
 	Memory map[string]uintptr
 }
 
-// A Session is a program loaded on a backend, with its state. It is not safe for concurrent use.
+// A Session is a program loaded on a backend, with its state. Only Stop is safe for concurrent use.
 type Session struct {
 	program *Program
 	inner   *session.Session
-	cluster *Cluster
-	prefix  string // of its keys in the cluster's store
 	fake    bool
-	gpu     *cuda.Rank // nil on other backends
-	// collected counts the calls of Collect, to keep their keys apart.
-	collected int
+	// pretends says that the state means nothing, as on Fake and Rehearsal.
+	pretends bool
+	gpu      *cuda.Rank        // nil on other backends
+	explain  func(error) error // adds to the GPU's errors
+	stopped  atomic.Bool
+	closed   bool
+
+	member    *cluster.Member // nil outside a Cluster
+	channel   channel
+	observed  backend.Observable
+	collected int // the calls of Collect, to keep their messages apart
 }
 
 // Open allocates the program's memory, readies its kernels and draws its initial state. It refuses
-// an op that has no kernel for the backend. Close the session when done.
+// an op that has no kernel for the backend. In a Cluster every process calls it, and they first compare
+// their programs, settings, GPUs and libraries. Close the session when done.
 func (p *Program) Open(ctx context.Context, o RunOptions) (*Session, error) {
-	if err := p.result.Overflow(); err != nil {
-		return nil, &MemoryError{Program: p, report: err.Error()}
+	s := &Session{program: p, fake: o.Backend == Fake, pretends: o.Backend == Fake || o.Backend == Rehearsal}
+	if s.pretends {
+		o.Cluster = nil
 	}
-	s := &Session{program: p, cluster: o.Cluster, fake: o.Backend == Fake}
-	if o.Cluster != nil {
-		if ranks := p.Mesh().Ranks(); o.Cluster.Size() != ranks {
-			return nil, fmt.Errorf("the mesh has %d ranks, but %d processes were started", ranks, o.Cluster.Size())
-		}
-		s.prefix = o.Cluster.newPrefix(p.Fingerprint())
+	if c := o.Cluster; c != nil {
+		c.sessions++
+		s.member, s.channel = c.member, channel{c.member, fmt.Sprint(c.sessions, "/")}
+		s.member.Work("preparing its kernels and its state")
 	}
-	ranks, err := s.openRanks(ctx, o)
-	if err != nil {
-		return nil, err
-	}
-	if s.inner, err = session.Start(ctx, p.result.Plan, ranks, o.Seed); err != nil {
-		return nil, err
-	}
-	for name := range o.GPU.Memory {
-		s.inner.MarkSet(s.inner.Ranks()[0], name)
+	if err := s.open(ctx, o); err != nil {
+		return nil, o.Cluster.Fail(err)
 	}
 	return s, nil
 }
 
-func (s *Session) openRanks(ctx context.Context, o RunOptions) (map[int]backend.Rank, error) {
-	plan := s.program.result.Plan
-	size := plan.Job.Mesh.Ranks()
-	borrows := o.GPU.Context != 0 || len(o.GPU.Streams)+len(o.GPU.Memory) > 0
-	if o.Backend == Auto {
-		o.Backend = Host
-		if _, _, err := LocalHardware(); borrows || err == nil && (size == 1 || o.Cluster != nil) {
-			o.Backend = CUDA
-		}
+func (s *Session) open(ctx context.Context, o RunOptions) error {
+	if err := s.program.result.Overflow(); err != nil {
+		return &MemoryError{Program: s.program, report: err.Error()}
 	}
-	switch o.Backend {
-	case Fake:
-		ranks := map[int]backend.Rank{}
-		for rank := range size {
-			ranks[rank] = fake.Rank{}
-		}
-		return ranks, nil
-	case Host:
-		if borrows || o.Cluster != nil && size > 1 {
-			return nil, errors.New("the host backend runs all ranks in one process, and takes no CUDA context, stream or memory")
-		}
-		return host.Open(plan, host.Options{})
-	case CUDA, Rehearsal:
-		options, err := s.cudaOptions(o)
-		if err != nil {
-			return nil, err
-		}
-		s.gpu, err = cuda.Open(ctx, plan, options)
-		return map[int]backend.Rank{options.Rank: s.gpu}, err
+	if ranks := s.program.Mesh().Ranks(); o.Cluster != nil && o.Cluster.Size() != ranks {
+		return fmt.Errorf("the mesh has %d ranks, but %d processes were started", ranks, o.Cluster.Size())
 	}
-	return nil, fmt.Errorf("there is no backend %d", o.Backend)
+	ranks, err := s.openRanks(ctx, o)
+	if err != nil {
+		return err
+	}
+	if s.inner, err = session.Start(ctx, s.program.result.Plan, ranks, o.Seed); err != nil {
+		return err
+	}
+	for name := range o.GPU.Memory {
+		s.inner.MarkSet(s.inner.Ranks()[0], name)
+	}
+	return nil
 }
 
-func (s *Session) cudaOptions(o RunOptions) (cuda.Options, error) {
-	options := cuda.Options{Device: o.GPU.Device, ShareGPU: o.GPU.Share, Context: o.GPU.Context, Streams: o.GPU.Streams, Memory: o.GPU.Memory}
-	switch size := s.program.Mesh().Ranks(); {
-	case o.Backend == Rehearsal:
-		if o.Rank < 0 || o.Rank >= size {
-			return options, fmt.Errorf("there is no rank %d among %d", o.Rank, size)
-		}
-		pricer := s.program.target.Pricer(o.Rank)
-		options.Rank, options.StandInMultiprocessors = o.Rank, pricer.GPU.CommMultiprocessors
-		options.StandIn = func(in *lower.Instr) time.Duration {
-			return time.Duration(pricer.Seconds(in.Node) * float64(time.Second))
-		}
-	case o.Cluster != nil:
-		options.Rank, options.Store, options.Timeout = o.Cluster.Rank(), prefixed{o.Cluster.store, s.prefix}, o.Cluster.timeout
-		if !o.GPU.Share {
-			options.Device += o.Cluster.LocalRank()
-		}
-	case size > 1:
-		return options, fmt.Errorf("CUDA runs one rank in a process: start %d, and give each its Cluster from Join", size)
-	}
-	return options, cuda.Supports(s.program.result.ProgramOf(options.Rank))
-}
+// Steps counts the steps begun, those before a Restore included. It is the number of the next.
+func (s *Session) Steps() int64 { return s.inner.Steps() }
 
-// Step runs one step on the inputs last set, and waits for it. After an error the session can only be closed.
-func (s *Session) Step(ctx context.Context) error { return s.inner.Step(ctx) }
+// Step runs one step on the inputs last set, and waits for it. After an error in the step itself, the
+// session can only be closed.
+func (s *Session) Step(ctx context.Context) error {
+	if err := s.Enqueue(ctx); err != nil {
+		return err
+	}
+	return s.Wait(ctx)
+}
 
 // Enqueue begins a step and returns without waiting for it. On CUDA, work that the caller then puts
 // on the compute stream follows the step.
-func (s *Session) Enqueue(ctx context.Context) error { return s.inner.Enqueue(ctx) }
+func (s *Session) Enqueue(ctx context.Context) error {
+	if err := s.inner.Ready(); err != nil {
+		return err
+	}
+	if s.stopped.Load() {
+		return ErrStopped
+	}
+	if s.member != nil {
+		s.member.Observe(s.observed)
+		if err := s.member.BeginStep(ctx, s.Steps()); errors.Is(err, ErrStopped) {
+			return err
+		} else if err != nil {
+			return public(s.member.Fail(err))
+		}
+	}
+	return s.inner.Enqueue(ctx)
+}
 
 // Wait returns when every step that was begun has ended.
 func (s *Session) Wait(ctx context.Context) error { return s.inner.Wait(ctx) }
 
-// Close stops whatever runs and releases the memory. Closing again does nothing.
-func (s *Session) Close() error { return s.inner.Close() }
+// Stop makes a step that is soon to begin, and all after it, return ErrStopped. In a Cluster one process
+// may call it for all, and all stop before the same step.
+func (s *Session) Stop() {
+	if s.member != nil {
+		s.member.Stop()
+	} else {
+		s.stopped.Store(true)
+	}
+}
+
+// Close stops whatever runs and releases the memory. In a Cluster it first waits for the other processes
+// to close too, and fails the job if one has gone on instead. Closing again does nothing.
+func (s *Session) Close() (err error) {
+	if s.member != nil && !s.closed {
+		err = public(s.member.Barrier(context.Background(), cluster.Finish))
+		s.member.Observe(nil)
+		s.member.Work("closing its session")
+	}
+	s.closed = true
+	return cmp.Or(err, s.inner.Close())
+}

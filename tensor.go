@@ -147,39 +147,45 @@ func (s *Session) tensor(rank int, name string, shape []int64, read func() ([]by
 // Collect is Get across a Cluster. Every process calls it, for the same names in the same order;
 // rank 0 gets the tensor and the others nil.
 func (s *Session) Collect(ctx context.Context, name string) (*Tensor, error) {
-	if s.cluster == nil || s.fake {
+	if s.member == nil {
 		return s.Get(name)
 	}
-	s.collected++
-	store, own := s.cluster.store, s.cluster.Rank()
-	key := func(what any) string { return fmt.Sprint(s.prefix, "collect/", s.collected, "/", what) }
 	sources, _, err := s.inner.Sources(name)
+	if err == nil {
+		err = s.Wait(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}
+	t, err := s.collect(ctx, name, sources)
+	return t, public(s.member.Fail(err))
+}
+
+func (s *Session) collect(ctx context.Context, name string, sources []int) (*Tensor, error) {
+	// Shares are sent only once rank 0 asks, so that it never holds more than one tensor.
+	if err := s.member.Barrier(ctx, fmt.Sprintf("collect %q", name)); err != nil {
+		return nil, err
+	}
+	s.collected++
+	own, tag := s.member.Place().Rank, fmt.Sprint("collect ", s.collected)
 	if own != 0 {
 		if !slices.Contains(sources, own) {
 			return nil, nil
 		}
-		// Shares are sent only when asked for, so that the store never holds the whole model.
 		data, err := s.inner.GetOn(own, name)
-		if err == nil {
-			_, err = store.Get(ctx, key("wanted"))
+		if err != nil {
+			return nil, err
 		}
-		if err == nil {
-			err = store.Set(ctx, key(own), data)
-		}
-		return nil, err
+		return nil, s.channel.Send(ctx, 0, tag, data)
 	}
-	if err := store.Set(ctx, key("wanted"), nil); err != nil {
-		return nil, err
-	}
+	s.member.Work("collecting tensors") // and, as a rule, writing them out
+	defer s.member.Await("send their shares")()
 	return s.whole(name, func() ([]byte, error) {
 		return s.inner.Assemble(name, func(rank int) ([]byte, error) {
 			if rank == 0 {
 				return s.inner.GetOn(0, name)
 			}
-			return store.Take(ctx, key(rank))
+			return s.channel.Receive(ctx, rank, tag)
 		})
 	})
 }

@@ -62,9 +62,11 @@ type heuristicResult struct {
 type attributeSetter func(object uintptr, attribute int32, value unsafe.Pointer, size uintptr) status
 
 var (
-	ltCreate          func(handle *uintptr) status
-	ltDestroy         func(handle uintptr) status
-	ltGetStatusString func(code status) string
+	ltGetVersion       func() uint64
+	ltGetCudartVersion func() uint64
+	ltCreate           func(handle *uintptr) status
+	ltDestroy          func(handle uintptr) status
+	ltGetStatusString  func(code status) string
 
 	ltLayoutCreate  func(layout *uintptr, dataType int32, rows, cols, leading int64) status
 	ltLayoutSet     attributeSetter
@@ -90,6 +92,8 @@ var library = dl.Library{
 	Sonames: []string{"libcublasLt.so.13", "libcublasLt.so.12"},
 	Install: dl.Packages("libcublas", "nvidia-cublas", "nvidia-cublas-cu12"),
 	Symbols: []dl.Symbol{
+		dl.Func(&ltGetVersion, "cublasLtGetVersion"),
+		dl.Func(&ltGetCudartVersion, "cublasLtGetCudartVersion"),
 		dl.Func(&ltCreate, "cublasLtCreate"),
 		dl.Func(&ltDestroy, "cublasLtDestroy"),
 		dl.Func(&ltGetStatusString, "cublasLtGetStatusString"),
@@ -105,6 +109,15 @@ var library = dl.Library{
 		dl.Func(&ltHeuristic, "cublasLtMatmulAlgoGetHeuristic"),
 		dl.Func(&ltMatmul, "cublasLtMatmul"),
 	},
+}
+
+// Version returns cuBLASLt's version, as major × 10000 + minor × 100 + patch, and that of the CUDA it was
+// built with, as major × 1000 + minor × 10. It needs no GPU.
+func Version() (version, cuda int, err error) {
+	if err := library.Load(); err != nil {
+		return 0, 0, err
+	}
+	return int(ltGetVersion()), int(ltGetCudartVersion()), nil
 }
 
 func check(call string, code status) error {

@@ -23,6 +23,7 @@ const statusNotSupported status = 3000
 
 var (
 	cudnnGetVersion         func() uint64
+	cudnnGetCudartVersion   func() uint64
 	cudnnGetErrorString     func(code status) string
 	cudnnGetLastErrorString func(message []byte, size uint64)
 	cudnnCreate             func(handle *uintptr) status
@@ -43,6 +44,7 @@ var library = dl.Library{
 	Install: dl.Packages("libcudnn", "nvidia-cudnn-cu13", "nvidia-cudnn-cu12"),
 	Symbols: []dl.Symbol{
 		dl.Func(&cudnnGetVersion, "cudnnGetVersion"),
+		dl.Func(&cudnnGetCudartVersion, "cudnnGetCudartVersion"),
 		dl.Func(&cudnnGetErrorString, "cudnnGetErrorString"),
 		dl.Func(&cudnnGetLastErrorString, "cudnnGetLastErrorString"),
 		dl.Func(&cudnnCreate, "cudnnCreate"),
@@ -55,6 +57,15 @@ var library = dl.Library{
 		dl.Func(&backendGet, "cudnnBackendGetAttribute"),
 		dl.Func(&backendExecute, "cudnnBackendExecute"),
 	},
+}
+
+// Version returns cuDNN's version, as major × 10000 + minor × 100 + patch, and that of the CUDA it was
+// built with, as major × 1000 + minor × 10. It needs no GPU.
+func Version() (version, cuda int, err error) {
+	if err := library.Load(); err != nil {
+		return 0, 0, err
+	}
+	return int(cudnnGetVersion()), int(cudnnGetCudartVersion()), nil
 }
 
 func check(call string, code status) error {

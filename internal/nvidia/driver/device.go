@@ -1,6 +1,8 @@
 package driver
 
 import (
+	"fmt"
+
 	"github.com/lockstep-ml/lockstep/internal/nvidia/dl"
 )
 
@@ -38,6 +40,18 @@ func (d Device) Name() (string, error) {
 	name := make([]byte, 256)
 	err := call("cuDeviceGetName", func() result { return cuDeviceGetName(name, int32(len(name)), d) })
 	return dl.CString(name), err
+}
+
+// UUID identifies the device, or its MIG instance, as nvidia-smi writes it.
+func (d Device) UUID() (string, error) {
+	id, err := fetch("cuDeviceGetUuid", func(id *[16]byte) result { return cuDeviceGetUUID(id, d) })
+	return fmt.Sprintf("GPU-%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:]), err
+}
+
+// CanAccessPeer reports whether the device can address another's memory.
+func (d Device) CanAccessPeer(peer Device) (bool, error) {
+	can, err := fetch("cuDeviceCanAccessPeer", func(can *int32) result { return cuDeviceCanAccessPeer(can, d, peer) })
+	return can != 0, err
 }
 
 // TotalMemory returns the size of the device's memory in bytes.

@@ -34,6 +34,8 @@ var (
 	cuDeviceGetCount         func(count *int32) result
 	cuDeviceGet              func(device *Device, ordinal int32) result
 	cuDeviceGetName          func(name []byte, size int32, device Device) result
+	cuDeviceGetUUID          func(uuid *[16]byte, device Device) result
+	cuDeviceCanAccessPeer    func(can *int32, device, peer Device) result
 	cuDeviceTotalMem         func(bytes *int64, device Device) result
 	cuDeviceGetAttribute     func(value *int32, attribute int32, device Device) result
 	cuDevicePrimaryCtxRetain func(context *Context, device Device) result
@@ -92,6 +94,8 @@ var library = dl.Library{
 		dl.Func(&cuDeviceGetCount, "cuDeviceGetCount"),
 		dl.Func(&cuDeviceGet, "cuDeviceGet"),
 		dl.Func(&cuDeviceGetName, "cuDeviceGetName"),
+		dl.Func(&cuDeviceGetUUID, "cuDeviceGetUuid_v2", "cuDeviceGetUuid"),
+		dl.Func(&cuDeviceCanAccessPeer, "cuDeviceCanAccessPeer"),
 		dl.Func(&cuDeviceTotalMem, "cuDeviceTotalMem_v2"),
 		dl.Func(&cuDeviceGetAttribute, "cuDeviceGetAttribute"),
 		dl.Func(&cuDevicePrimaryCtxRetain, "cuDevicePrimaryCtxRetain"),
@@ -138,6 +142,16 @@ var initialize = sync.OnceValue(func() error {
 	}
 	return check("cuInit", cuInit(0))
 })
+
+// Version returns the latest CUDA that the driver supports, as major × 1000 + minor × 10. It needs no GPU.
+func Version() (int, error) {
+	if err := library.Load(); err != nil {
+		return 0, err
+	}
+	var version int32
+	err := check("cuDriverGetVersion", cuDriverGetVersion(&version))
+	return int(version), err
+}
 
 // call runs f, which makes the named call, once the driver is initialised.
 func call(name string, f func() result) error {

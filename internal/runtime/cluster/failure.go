@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -59,7 +60,7 @@ func ownFailure(rank int, host string, err error) *Failure {
 	}
 	text := strings.TrimPrefix(err.Error(), fmt.Sprintf("rank %d: ", rank))
 	f := blame(rank, host, "failed: %.*s", maxReason, strings.ReplaceAll(strings.TrimSpace(text), "\n", "; "))
-	f.cause = err
+	f.cause, f.Transient = err, errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
 	return f
 }
 

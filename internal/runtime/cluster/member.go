@@ -174,8 +174,8 @@ func (m *Member) conclude(f *Failure) {
 // Fail ends the job for an error of this rank's that would happen again, and returns the job's first
 // cause, which may be another's. A nil error does nothing.
 func (m *Member) Fail(err error) error {
-	if err == nil {
-		return nil
+	if err == nil || errors.Is(context.Cause(m.life), ErrLeft) {
+		return err
 	}
 	return m.fail(kindFailure, ownFailure(m.options.Rank, m.host, err))
 }

@@ -76,10 +76,13 @@ func Agree[In, Out any](ctx context.Context, m *Member, name string, mine In, de
 	}
 	m.rounds++
 	tag := "round " + strconv.Itoa(m.rounds)
-	defer m.Await(name)()
+	// A rank that only waits is no excuse for another that is late.
+	var task string
+	m.move(func(s *Status) { task, s.Task, s.Awaits = s.Task, "", name })
+	defer m.move(func(s *Status) { s.Task, s.Awaits = task, "" })
 	m.enter(name, data)
 	if m.hub != nil {
-		if err := decideRound(ctx, m, tag, decide); err != nil {
+		if err := decideRound(ctx, m, tag, task, decide); err != nil {
 			return out, m.Fail(err)
 		}
 	}
@@ -95,11 +98,12 @@ func (m *Member) enter(round string, data []byte) {
 	m.out.post(message(kindRound, contribution{round, m.status.Steps, data}))
 }
 
-func decideRound[In, Out any](ctx context.Context, m *Member, tag string, decide func([]In) (Out, error)) error {
+func decideRound[In, Out any](ctx context.Context, m *Member, tag, task string, decide func([]In) (Out, error)) error {
 	gathered, err := await(ctx, m, m.hub.gathered)
 	if err != nil {
 		return err
 	}
+	m.Work(task)
 	all := make([]In, len(gathered))
 	for rank, data := range gathered {
 		if err := json.Unmarshal(data, &all[rank]); err != nil {

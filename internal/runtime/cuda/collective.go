@@ -42,7 +42,7 @@ func (b *binder) bindCollective(block int, in *lower.Instr) (action, error) {
 		}
 		comm := n.byGroup[c.Group]
 		if err := comm.Group(func() error { return c.issue(comm, s) }); err != nil {
-			return err
+			return networkError{err}
 		}
 		if n.chain != 0 {
 			if err := n.chain.Record(s); err != nil {

@@ -20,9 +20,18 @@ import (
 
 const (
 	implicitOrderVariable = "NCCL_LAUNCH_ORDER_IMPLICIT"
+	interfaceVariable     = "NCCL_SOCKET_IFNAME"
 	// closeTimeout bounds the wait for peers to close too. All work is over by then, so aborting is safe.
 	closeTimeout = 5 * time.Second
 )
+
+// A networkError comes from NCCL, and so may only be the echo of another rank's failure.
+type networkError struct{ error }
+
+func (e networkError) Unwrap() error { return e.error }
+
+// IsNetworkError reports whether an error arose in communication.
+func IsNetworkError(err error) bool { return errors.As(err, new(networkError)) }
 
 // A network is a rank's communicators.
 type network struct {
@@ -43,11 +52,13 @@ func configureNCCL(p *lower.Program, o Options) (err error) {
 	if _, set := os.LookupEnv(implicitOrderVariable); !set {
 		err = dl.Setenv(implicitOrderVariable, "1")
 	}
+	if _, set := os.LookupEnv(interfaceVariable); o.ShareGPU || o.OneMachine && !set {
+		err = errors.Join(err, dl.Setenv(interfaceVariable, "lo"))
+	}
 	if !o.ShareGPU {
 		return err
 	}
-	return errors.Join(err, dl.Setenv("NCCL_HOSTID", "lockstep-rank-"+strconv.Itoa(o.Rank)),
-		dl.Setenv("NCCL_SOCKET_IFNAME", "lo"), dl.Setenv("NCCL_IB_DISABLE", "1"))
+	return errors.Join(err, dl.Setenv("NCCL_HOSTID", "lockstep-rank-"+strconv.Itoa(o.Rank)), dl.Setenv("NCCL_IB_DISABLE", "1"))
 }
 
 func (r *Rank) connect(ctx context.Context) error {
@@ -67,7 +78,7 @@ func (r *Rank) connect(ctx context.Context) error {
 	for _, ranks := range distinct {
 		comm, err := r.join(ctx, ranks)
 		if err != nil {
-			return fmt.Errorf("connecting ranks %s: %w", ir.FormatRanks(ranks), err)
+			return fmt.Errorf("connecting ranks %s: %w", ir.FormatRanks(ranks), networkError{err})
 		}
 		comm.SetTimeout(r.options.Timeout)
 		n.comms = append(n.comms, comm)
@@ -127,7 +138,7 @@ func shareID(ctx context.Context, store Store, ranks []int, makes bool) (id nccl
 func (n *network) err() error {
 	for _, comm := range n.comms {
 		if err := comm.Err(); err != nil {
-			return err
+			return networkError{err}
 		}
 	}
 	return nil

@@ -3,9 +3,10 @@ package cuda
 import (
 	"context"
 	"fmt"
-	"net"
+	"net/url"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strconv"
 	"sync"
 	"testing"
@@ -16,32 +17,47 @@ import (
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lower"
-	"github.com/lockstep-ml/lockstep/internal/runtime/rendezvous"
 )
 
 const rankVariable, storeVariable = "LOCKSTEP_TEST_RANK", "LOCKSTEP_TEST_STORE"
+
+// A folderStore keeps each key in a file.
+type folderStore string
+
+func (s folderStore) path(key string) string { return filepath.Join(string(s), url.PathEscape(key)) }
+
+func (s folderStore) Set(_ context.Context, key string, value []byte) error {
+	if err := os.WriteFile(s.path(key)+".new", value, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(s.path(key)+".new", s.path(key))
+}
+
+func (s folderStore) Get(ctx context.Context, key string) ([]byte, error) {
+	for ; ctx.Err() == nil; time.Sleep(5 * time.Millisecond) {
+		if value, err := os.ReadFile(s.path(key)); err == nil {
+			return value, nil
+		}
+	}
+	return nil, context.Cause(ctx)
+}
 
 // onRanks reruns the calling test in a process for each rank, and calls body in each.
 func onRanks(t *testing.T, ranks int, body func(Options), environment ...string) {
 	needGPU(t)
 	if rank, err := strconv.Atoi(os.Getenv(rankVariable)); err == nil {
-		store, err := rendezvous.Dial(t.Context(), os.Getenv(storeVariable))
-		require.NoError(t, err)
-		defer store.Close()
-		body(Options{Rank: rank, Store: store, ShareGPU: true, Timeout: 30 * time.Second})
+		body(Options{Rank: rank, Store: folderStore(os.Getenv(storeVariable)), ShareGPU: true, Timeout: 30 * time.Second})
 		return
 	}
 	t.Parallel()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	defer rendezvous.Serve(listener).Close()
+	store := t.TempDir()
 	binary, err := os.Executable()
 	require.NoError(t, err)
 	var processes sync.WaitGroup
 	for rank := range ranks {
 		command := exec.CommandContext(t.Context(), binary, "-test.run=^"+t.Name()+"$", "-test.v", "-test.timeout=50s")
 		command.Env = append(append(os.Environ(), environment...),
-			fmt.Sprint(rankVariable, "=", rank), fmt.Sprint(storeVariable, "=", listener.Addr()))
+			fmt.Sprint(rankVariable, "=", rank), fmt.Sprint(storeVariable, "=", store))
 		processes.Go(func() {
 			output, err := command.CombinedOutput()
 			if assert.NoError(t, err, "rank %d:\n%s", rank, output) {

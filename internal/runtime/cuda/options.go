@@ -25,6 +25,10 @@ type Options struct {
 	Store Store
 	// Timeout is how long start-up or a collective may wait for other ranks; 0 is forever.
 	Timeout time.Duration
+	// Job, if set, ends when the job has failed elsewhere. That ends every wait, those of Read and Write too.
+	Job context.Context
+	// OneMachine keeps NCCL's sockets on loopback, unless NCCL_SOCKET_IFNAME is set.
+	OneMachine bool
 	// ShareGPU lets ranks in separate processes use one GPU, by posing as separate hosts. They take
 	// turns on it, so this is for checking results and never for speed.
 	ShareGPU bool

@@ -1,11 +1,13 @@
 package cuda
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"github.com/lockstep-ml/lockstep/internal/element"
 	"github.com/lockstep-ml/lockstep/internal/lower"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
+	"github.com/lockstep-ml/lockstep/internal/runtime/backend"
 	"github.com/lockstep-ml/lockstep/internal/runtime/cuda/kernels"
 )
 
@@ -20,13 +22,16 @@ type progress struct {
 	counts           []int64 // the published copies
 	onDevice, onHost uintptr // the counts and their copies, as kernels see them
 
+	mu       *sync.Mutex  // lets other goroutines look on
 	started  []lower.Call // the calls not yet seen to finish
 	finished []int64      // by block: its runs before those
+	last     *lower.Instr // the latest collective seen to end
 }
 
 func newProgress(p *lower.Program) (_ progress, counts int) {
 	blocks := len(p.Blocks)
 	g := progress{collectives: make([][]*lower.Instr, blocks), firstCount: make([]int, blocks), finished: make([]int64, blocks)}
+	g.mu = new(sync.Mutex)
 	for b, block := range p.Blocks {
 		for i, in := range block.Instrs {
 			if in.Kind == lower.Communicate {
@@ -69,19 +74,29 @@ func (p *progress) spare() uintptr { return p.onDevice + uintptr(len(p.counts)*c
 // expect notes calls that are about to start.
 func (p *progress) expect(calls ...lower.Call) {
 	p.pending() // keeps the list short for a caller that never waits
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	p.started = append(p.started, calls...)
 }
 
 // pending is the first collective, in launch order, that has been started and has not ended; or nil.
 func (p *progress) pending() *lower.Instr {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	for ; len(p.started) > 0; p.started = p.started[1:] {
 		call := p.started[0]
+		collectives := p.collectives[call.Block]
 		var first *lower.Instr
 		fewest := p.finished[call.Block] + call.Times
-		for _, in := range p.collectives[call.Block] {
+		for _, in := range collectives {
 			if count := atomic.LoadInt64(&p.counts[p.slot(call.Block, in)]); count < fewest {
 				first, fewest = in, count
 			}
+		}
+		if first != nil && first.Sequence > 1 {
+			p.last = collectives[first.Sequence-2]
+		} else if len(collectives) > 0 && fewest > p.finished[call.Block] {
+			p.last = collectives[len(collectives)-1]
 		}
 		if first != nil {
 			return first
@@ -97,4 +112,18 @@ func (p *progress) ended() (total int64) {
 		total += atomic.LoadInt64(&p.counts[i])
 	}
 	return total
+}
+
+// Progress implements backend.Observable. It reads only host memory, so it works whatever the GPU does.
+func (r *Rank) Progress() backend.Progress {
+	p := backend.Progress{Ended: r.progress.ended()}
+	if in := r.progress.pending(); in != nil {
+		p.Pending = backend.Describe(r.options.Rank, in.Node)
+	}
+	r.progress.mu.Lock()
+	defer r.progress.mu.Unlock()
+	if in := r.progress.last; in != nil {
+		p.Last = backend.Describe(r.options.Rank, in.Node)
+	}
+	return p
 }

@@ -78,6 +78,9 @@ type watchdog struct {
 }
 
 func (w *watchdog) check(ctx context.Context) error {
+	if job := w.options.Job; job != nil && job.Err() != nil {
+		return context.Cause(job)
+	}
 	if err := cmp.Or(context.Cause(ctx), w.network.err()); err != nil {
 		return w.stalled(err)
 	}

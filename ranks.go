@@ -1,0 +1,211 @@
+package lockstep
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"time"
+
+	"github.com/lockstep-ml/lockstep/internal/fake"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/runtime/backend"
+	"github.com/lockstep-ml/lockstep/internal/runtime/cluster"
+	"github.com/lockstep-ml/lockstep/internal/runtime/cuda"
+	"github.com/lockstep-ml/lockstep/internal/runtime/host"
+	"github.com/lockstep-ml/lockstep/internal/runtime/machine"
+)
+
+// ncclSettings hang or corrupt a job when ranks differ in them.
+var ncclSettings = []string{
+	"NCCL_ALGO", "NCCL_PROTO", "NCCL_BUFFSIZE", "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_LAUNCH_ORDER_IMPLICIT",
+}
+
+func (s *Session) openRanks(ctx context.Context, o RunOptions) (map[int]backend.Rank, error) {
+	plan := s.program.result.Plan
+	size := plan.Job.Mesh.Ranks()
+	borrows := o.GPU.Context != 0 || len(o.GPU.Streams)+len(o.GPU.Memory) > 0
+	if o.Backend == Auto {
+		o.Backend = Host
+		if _, _, err := LocalHardware(); borrows || err == nil && (size == 1 || o.Cluster != nil) {
+			o.Backend = CUDA
+		}
+	}
+	switch {
+	case o.Backend == Fake:
+		ranks := map[int]backend.Rank{}
+		for rank := range size {
+			ranks[rank] = fake.Rank{}
+		}
+		return ranks, nil
+	case o.Backend == Host && borrows:
+		return nil, errors.New("the host backend takes no CUDA context, stream or memory")
+	case o.Backend == Host && s.member == nil:
+		return host.Open(plan, host.Options{})
+	case o.Backend == Host:
+		return s.openRemote(ctx, o)
+	case o.Backend == CUDA || o.Backend == Rehearsal:
+		return s.openGPU(ctx, o)
+	}
+	return nil, fmt.Errorf("there is no backend %d", o.Backend)
+}
+
+func (s *Session) setup(o RunOptions, device string) cluster.Setup {
+	setup := cluster.Setup{
+		Fingerprint: s.program.Fingerprint(), Provenance: map[string]string{},
+		Settings: map[string]string{"the device": device, "the seed": fmt.Sprint(o.Seed)},
+	}
+	maps.Copy(setup.Settings, o.Settings)
+	maps.Copy(setup.Provenance, o.Provenance)
+	return setup
+}
+
+func (s *Session) openRemote(ctx context.Context, o RunOptions) (map[int]backend.Rank, error) {
+	if err := s.member.Compare(ctx, s.setup(o, "cpu")); err != nil {
+		return nil, err
+	}
+	if err := s.member.Listen(); err != nil {
+		return nil, err
+	}
+	rank, err := host.OpenRemote(s.program.result.Plan, o.Cluster.Rank(), s.channel)
+	s.observed = rank
+	return map[int]backend.Rank{o.Cluster.Rank(): guarded{rank, s}}, err
+}
+
+func (s *Session) openGPU(ctx context.Context, o RunOptions) (map[int]backend.Rank, error) {
+	options, err := s.cudaOptions(o)
+	if err != nil {
+		return nil, err
+	}
+	var gpu machine.GPU
+	if o.GPU.Context == 0 {
+		if gpu, err = machine.FindGPU(options.Device); err != nil {
+			return nil, err
+		}
+	}
+	hostname, _ := os.Hostname() // it only adorns messages
+	s.explain = func(err error) error { return machine.Survey().Explain(err, hostname, gpu) }
+	if s.member != nil {
+		if err := s.compareGPUs(ctx, o, gpu); err != nil {
+			return nil, err
+		}
+		// Connecting is a wait for the others, and so cannot last for ever.
+		defer s.member.Await("connect")()
+		var cancel context.CancelCauseFunc
+		ctx, cancel = context.WithCancelCause(ctx)
+		defer cancel(nil)
+		defer context.AfterFunc(s.member.Life(), func() { cancel(context.Cause(s.member.Life())) })()
+	}
+	if s.gpu, err = cuda.Open(ctx, s.program.result.Plan, options); err != nil {
+		return nil, s.diagnose(ctx, err)
+	}
+	s.observed = s.gpu
+	return map[int]backend.Rank{options.Rank: guarded{s.gpu, s}}, nil
+}
+
+func (s *Session) compareGPUs(ctx context.Context, o RunOptions, gpu machine.GPU) error {
+	software := machine.Survey()
+	if err := software.Mismatch(); err != nil {
+		return err
+	}
+	setup := s.setup(o, "cuda")
+	for _, l := range software.Libraries {
+		setup.Settings[l.Name] = l.Version
+	}
+	for _, name := range ncclSettings {
+		setup.Settings[name] = os.Getenv(name)
+	}
+	setup.Settings["GPU sharing"], setup.Provenance["the GPU"] = fmt.Sprint(o.GPU.Share), gpu.Name
+	if !o.GPU.Share {
+		setup.GPU, setup.UUID, setup.Visible = gpu.String(), gpu.UUID, machine.Visible()
+	}
+	return s.member.Compare(ctx, setup)
+}
+
+func (s *Session) cudaOptions(o RunOptions) (cuda.Options, error) {
+	options := cuda.Options{
+		Device: o.GPU.Device, ShareGPU: o.GPU.Share, Context: o.GPU.Context, Streams: o.GPU.Streams, Memory: o.GPU.Memory,
+	}
+	switch size := s.program.Mesh().Ranks(); {
+	case o.Backend == Rehearsal:
+		if o.Rank < 0 || o.Rank >= size {
+			return options, fmt.Errorf("there is no rank %d among %d", o.Rank, size)
+		}
+		pricer := s.program.target.Pricer(o.Rank)
+		options.Rank, options.StandInMultiprocessors = o.Rank, pricer.GPU.CommMultiprocessors
+		options.StandIn = func(in *lower.Instr) time.Duration {
+			return time.Duration(pricer.Seconds(in.Node) * float64(time.Second))
+		}
+	case s.member != nil:
+		// The rank gets no timeout of its own: only the cluster can tell a slow peer from a stuck one.
+		options.Rank, options.Store, options.Job, options.OneMachine = o.Cluster.Rank(), s.channel, s.member.Life(), s.member.OneMachine()
+		// A scheduler may show each process only its own GPU. If instead ranks collide, Open finds out.
+		if _, gpus, err := LocalHardware(); err == nil && !o.GPU.Share && 0 <= options.Device && options.Device < gpus {
+			options.Device = (options.Device + o.Cluster.LocalRank()) % gpus
+		}
+	case size > 1:
+		return options, fmt.Errorf("CUDA runs one rank in a process: start %d, and give each its Cluster from Join", size)
+	}
+	return options, cuda.Supports(s.program.result.ProgramOf(options.Rank))
+}
+
+// diagnose turns a backend's error into the job's first cause.
+func (s *Session) diagnose(ctx context.Context, err error) error {
+	if err == nil {
+		return nil
+	}
+	interrupted := ctx.Err() != nil || s.member != nil && s.member.Life().Err() != nil
+	if !interrupted && s.explain != nil {
+		err = s.explain(err)
+	}
+	switch {
+	case s.member == nil:
+		return err
+	case !interrupted && cuda.IsNetworkError(err):
+		return public(s.member.Suspect(err))
+	}
+	return public(s.member.Fail(err))
+}
+
+// A guarded rank has its errors diagnosed.
+type guarded struct {
+	backend.Rank
+	session *Session
+}
+
+func (g guarded) Write(offset int64, data []byte) error {
+	return g.session.diagnose(context.Background(), g.Rank.Write(offset, data))
+}
+
+func (g guarded) Read(offset int64, data []byte) error {
+	return g.session.diagnose(context.Background(), g.Rank.Read(offset, data))
+}
+
+func (g guarded) Start(ctx context.Context, calls []lower.Call) error {
+	return g.session.diagnose(ctx, g.Rank.Start(ctx, calls))
+}
+
+func (g guarded) Wait(ctx context.Context) error { return g.session.diagnose(ctx, g.Rank.Wait(ctx)) }
+
+// A channel is one session's use of its cluster. The prefix keeps its keys and messages apart.
+type channel struct {
+	member *cluster.Member
+	prefix string
+}
+
+func (c channel) Set(ctx context.Context, key string, value []byte) error {
+	return c.member.Set(ctx, c.prefix+key, value)
+}
+
+func (c channel) Get(ctx context.Context, key string) ([]byte, error) {
+	return c.member.Get(ctx, c.prefix+key)
+}
+
+func (c channel) Send(ctx context.Context, to int, tag string, data []byte) error {
+	return c.member.Send(ctx, to, c.prefix+tag, data)
+}
+
+func (c channel) Receive(ctx context.Context, from int, tag string) ([]byte, error) {
+	return c.member.Receive(ctx, from, c.prefix+tag)
+}
