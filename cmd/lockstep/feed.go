@@ -14,10 +14,11 @@ import (
 
 // A feed runs a model's steps on its data.
 type feed struct {
-	session *lockstep.Session
-	data    *tokens.Data
-	shape   []int
-	window  []int32 // a step's tokens, and the one after
+	session  *lockstep.Session
+	data     *tokens.Data
+	shape    []int
+	window   []int32 // a step's tokens, and the one after
+	position int64   // of the next step's first token
 }
 
 func newFeed(session *lockstep.Session, data *tokens.Data, step nn.Step, rate, decay, clip float64) (*feed, error) {
@@ -25,14 +26,14 @@ func newFeed(session *lockstep.Session, data *tokens.Data, step nn.Step, rate, d
 		clip = math.Inf(1)
 	}
 	shape, err := step.InputShape()
-	return &feed{session, data, shape, make([]int32, step.Batch*step.Seq+1)}, errors.Join(err,
+	return &feed{session: session, data: data, shape: shape, window: make([]int32, step.Batch*step.Seq+1)}, errors.Join(err,
 		session.SetFloat(nn.LearningRate, rate), session.SetFloat(nn.WeightDecay, decay), session.SetFloat(nn.Clip, clip))
 }
 
-// run runs the given step. An error in the data is the user's; any other is the job's.
-func (f *feed) run(ctx context.Context, step int64) error {
+// run runs the next step. An error in the data is the user's; any other is the job's.
+func (f *feed) run(ctx context.Context) error {
 	count := len(f.window) - 1
-	if err := f.data.Window(step*int64(count), f.window); err != nil {
+	if err := f.data.Window(f.position, f.window); err != nil {
 		return err
 	}
 	set := func(name string, ids []int32) error {
@@ -41,7 +42,11 @@ func (f *feed) run(ctx context.Context, step int64) error {
 	if err := errors.Join(set(nn.Tokens, f.window[:count]), set(nn.Targets, f.window[1:])); err != nil {
 		return failed(err)
 	}
-	return failed(f.session.Step(ctx))
+	if err := f.session.Step(ctx); err != nil {
+		return failed(err)
+	}
+	f.position += int64(count)
+	return nil
 }
 
 func (f *feed) read(name string) (float64, error) {

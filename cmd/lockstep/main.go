@@ -57,6 +57,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) (status i
 		SilenceErrors: true,
 	}
 	root.AddCommand(traceCommand(), checkCommand(), estimateCommand(), trainCommand(args), rehearseCommand())
+	root.AddCommand(runCommand(), doctorCommand(args), statusCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)

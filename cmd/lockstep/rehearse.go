@@ -87,7 +87,7 @@ func rehearse(cmd *cobra.Command, traced job, program *lockstep.Program, rank, s
 	var seconds []float64
 	for step := 0; err == nil && step < warmUpSteps+steps; step++ {
 		start := time.Now()
-		err = feed.run(cmd.Context(), int64(step))
+		err = feed.run(cmd.Context())
 		seconds = append(seconds, time.Since(start).Seconds())
 	}
 	if err != nil {

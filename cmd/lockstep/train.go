@@ -10,9 +10,11 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"gorgonia.org/tensor"
 
 	"github.com/lockstep-ml/lockstep"
+	"github.com/lockstep-ml/lockstep/internal/runtime/machine"
 	"github.com/lockstep-ml/lockstep/internal/tokens"
 	"github.com/lockstep-ml/lockstep/internal/units"
 	"github.com/lockstep-ml/lockstep/nn"
@@ -25,15 +27,17 @@ const (
 	defaultClip  = 1
 )
 
+var devices = map[string]lockstep.Backend{"cpu": lockstep.Host, "cuda": lockstep.CUDA}
+
 // A training is one process's run of the train command.
 type training struct {
-	cmd   *cobra.Command
+	process
 	args  []string // the whole command line, for the ranks that it starts
 	flags *jobFlags
 
 	dataSource, device, export string
-	profile                    string
-	steps                      int64
+	profile, checkpoint        string
+	steps, checkpointEvery     int64
 	seed                       uint64
 	rate, decay, clip          float64
 	shareGPU, asJSON           bool
@@ -43,7 +47,10 @@ type training struct {
 	program *lockstep.Program
 	data    *tokens.Data
 	weights *nn.Weights
-	cluster *lockstep.Cluster
+	saved   int64 // the step that the checkpoint folder has, or -1
+	backend lockstep.Backend
+	local   lockstep.Hardware
+	gpus    int
 }
 
 func trainCommand(args []string) *cobra.Command {
@@ -53,7 +60,7 @@ func trainCommand(args []string) *cobra.Command {
 		Example: "  lockstep train --model tiny --mesh fsdp=2,tp=2 --batch 8 --seq 64 --data book.txt --steps 100",
 		Args:    cobra.NoArgs,
 	}
-	t := &training{cmd: cmd, args: args, flags: addJobFlags(cmd)}
+	t := &training{process: process{cmd: cmd}, args: args, saved: -1, flags: addJobFlags(cmd)}
 	f := cmd.Flags()
 	f.StringVar(&t.dataSource, "data", "", "a text file (a token for each byte), a .bin of token ids, or random")
 	f.Int64Var(&t.steps, "steps", 0, "the step to stop before")
@@ -64,10 +71,12 @@ func trainCommand(args []string) *cobra.Command {
 	f.StringVar(&t.device, "device", "", "cpu or cuda (default cuda if there is one)")
 	f.BoolVar(&t.shareGPU, "share-gpu", false, "let several ranks use one GPU, for testing")
 	f.StringVar(&t.export, "export", "", "a folder for config.json and safetensors that transformers loads")
+	f.StringVar(&t.checkpoint, "checkpoint", "", "a folder to resume from, and to save all state to: at the end, and on SIGTERM")
+	f.Int64Var(&t.checkpointEvery, "checkpoint-every", 0, "save after every so many steps too")
 	f.StringVar(&t.profile, "profile", "", "time each kernel of one more step on the GPU: print a table, and write this Perfetto trace")
 	f.DurationVar(&t.timeout, "timeout", 10*time.Minute, "how long a collective, or start-up, may wait for a rank; 0 is forever")
 	f.BoolVar(&t.asJSON, "json", false, "print a line of JSON as each step ends")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return t.run(cmd.Context()) }
+	cmd.RunE = func(*cobra.Command, []string) error { return t.run() }
 	return cmd
 }
 
@@ -85,13 +94,13 @@ func (t *training) validate() error {
 	case t.timeout < 0:
 		return errors.New("--timeout must not be negative")
 	}
-	return nil
+	return t.validateCheckpoint()
 }
 
 // chooseDevice settles the backend, and describes the GPUs if they are to be used.
 func (t *training) chooseDevice() (backend lockstep.Backend, local lockstep.Hardware, gpus int, err error) {
 	if t.device != "" {
-		backend, err = choose("device", t.device, map[string]lockstep.Backend{"cpu": lockstep.Host, "cuda": lockstep.CUDA})
+		backend, err = choose("device", t.device, devices)
 		if err != nil || backend == lockstep.Host {
 			return backend, local, 0, err
 		}
@@ -102,44 +111,67 @@ func (t *training) chooseDevice() (backend lockstep.Backend, local lockstep.Hard
 	return lockstep.CUDA, local, gpus, failed(err)
 }
 
-func (t *training) run(ctx context.Context) (err error) {
-	if err := t.validate(); err != nil {
-		return err
-	}
-	backend, local, gpus, err := t.chooseDevice()
+func (t *training) run() error {
+	place, err := environment.Place()
 	if err != nil {
 		return err
 	}
-	if t.profile != "" && (backend != lockstep.CUDA || t.steps == 0) {
+	unfit := t.prepare(place.Size)
+	if unfit == nil {
+		defer t.closeInputs()
+	}
+	if unfit == nil && place.Size == 0 {
+		if started, err := t.startRanks(); started || err != nil {
+			return err
+		}
+	}
+	return t.process.run(t.timeout, unfit, t.train)
+}
+
+// prepare does all that is quick and may be wrong with the input. The world is 0 without a launcher.
+func (t *training) prepare(world int) (err error) {
+	if err := t.validate(); err != nil {
+		return err
+	}
+	if t.backend, t.local, t.gpus, err = t.chooseDevice(); err != nil {
+		return err
+	}
+	if t.profile != "" && (t.backend != lockstep.CUDA || t.steps == 0) {
 		return errors.New("--profile needs a GPU and at least one step")
 	}
-	if t.job, err = t.flags.trace(nil, map[lockstep.Backend]string{lockstep.Host: "f32", lockstep.CUDA: "bf16"}[backend]); err != nil {
+	if t.job, err = t.flags.trace(nil, map[lockstep.Backend]string{lockstep.Host: "f32", lockstep.CUDA: "bf16"}[t.backend]); err != nil {
 		return err
 	}
-	if err := t.openInputs(); err != nil {
-		return err
+	if ranks := t.step.Mesh.Ranks(); world > 0 && world != ranks {
+		return fmt.Errorf("--mesh has %s, but the launcher started %d", counted(ranks, "rank"), world)
 	}
-	defer t.closeInputs()
+	return t.openInputs()
+}
+
+func (t *training) compile() (err error) {
 	var overflow error
-	if t.program, overflow, err = t.flags.compile(t.graph, local); err != nil || overflow != nil {
-		return errors.Join(err, overflow)
+	t.program, overflow, err = t.flags.compile(t.graph, t.local)
+	return errors.Join(err, overflow)
+}
+
+// startRanks runs the job as a process for each rank, unless this process can hold them all.
+func (t *training) startRanks() (started bool, err error) {
+	nodes, err := environment.Nodes()
+	ranks := t.step.Mesh.Ranks()
+	if err != nil || nodes.Count == 1 && (t.backend == lockstep.Host || ranks == 1) {
+		return false, err
 	}
-	if t.cluster, err = lockstep.Join(ctx, t.timeout); err != nil {
-		return failed(err)
+	switch nodes.PerNode = ranks / nodes.Count; {
+	case ranks%nodes.Count != 0:
+		return false, fmt.Errorf("the mesh's %s cannot be shared among %d machines", counted(ranks, "rank"), nodes.Count)
+	case t.backend == lockstep.CUDA && nodes.PerNode > t.gpus && !t.shareGPU:
+		return false, fmt.Errorf("this machine has %s to run and %s, and %s; use --share-gpu to test, or --device cpu",
+			counted(nodes.PerNode, "rank"), counted(t.gpus, "GPU"), machine.Visible())
 	}
-	if t.cluster != nil {
-		defer func() {
-			if err == nil {
-				err = failed(t.cluster.Close())
-			}
-		}()
-	} else if ranks := t.step.Mesh.Ranks(); backend == lockstep.CUDA && ranks > 1 {
-		if ranks > gpus && !t.shareGPU {
-			return fmt.Errorf("the mesh has %d ranks and this machine %s; use --share-gpu to test, or --device cpu", ranks, counted(gpus, "GPU"))
-		}
-		return launch(ctx, t.cmd, t.args, ranks)
+	if err := t.compile(); err != nil { // so that a refusal is reported once
+		return false, err
 	}
-	return t.train(ctx, backend)
+	return true, launchSelf(t.cmd, t.args, nodes)
 }
 
 func (t *training) openInputs() (err error) {
@@ -150,7 +182,7 @@ func (t *training) openInputs() (err error) {
 		return err
 	}
 	if t.weights, err = t.model.OpenWeights(); err == nil && t.export != "" {
-		err = checkWritable(t.export)
+		err = checkWritable("export", t.export)
 	}
 	if err != nil {
 		t.closeInputs()
@@ -166,69 +198,106 @@ func (t *training) closeInputs() {
 }
 
 // checkWritable finds out before training, not after, that a folder cannot take the result.
-func checkWritable(folder string) error {
+func checkWritable(flag, folder string) error {
 	if err := os.MkdirAll(folder, 0o755); err != nil {
-		return fmt.Errorf("--export: %w", err)
+		return fmt.Errorf("--%s: %w", flag, err)
 	}
 	probe, err := os.CreateTemp(folder, ".probe")
 	if err != nil {
-		return fmt.Errorf("--export: %w", err)
+		return fmt.Errorf("--%s: %w", flag, err)
 	}
 	return errors.Join(probe.Close(), os.Remove(probe.Name()))
 }
 
-func (t *training) speaks() bool { return t.cluster == nil || t.cluster.Rank() == 0 }
-
-func (t *training) say(format string, args ...any) {
-	if t.speaks() {
-		t.cmd.PrintErrf(format+"\n", args...)
+// runOptions have the ranks compare the flags that would make them drift apart in silence.
+func (t *training) runOptions() lockstep.RunOptions {
+	o := lockstep.RunOptions{
+		Backend: t.backend, Seed: t.seed, Cluster: t.cluster, GPU: lockstep.GPUOptions{Share: t.shareGPU},
+		Provenance: map[string]string{},
+		Settings: map[string]string{
+			"--lr": fmt.Sprint(t.rate), "--weight-decay": fmt.Sprint(t.decay), "--clip": fmt.Sprint(t.clip),
+			"--seed": fmt.Sprint(t.seed), "--checkpoint-every": fmt.Sprint(t.checkpointEvery),
+			"--data": fmt.Sprint("of ", t.data.Len(), " tokens"),
+		},
 	}
+	// Paths may differ between machines.
+	for name, given := range map[string]bool{
+		"--checkpoint": t.checkpoint != "", "--export": t.export != "", "--profile": t.profile != "", "the model's weights": t.weights != nil,
+	} {
+		if given {
+			o.Settings[name] = "given"
+		}
+	}
+	if strings.EqualFold(t.dataSource, "random") {
+		o.Settings["--data"] = "random"
+	}
+	jobOnly := &cobra.Command{}
+	addJobFlags(jobOnly)
+	jobOnly.Flags().VisitAll(func(f *pflag.Flag) { o.Provenance["--"+f.Name] = t.cmd.Flag(f.Name).Value.String() })
+	o.Provenance["--dtype"], o.Provenance["--mesh"] = t.step.Recipe.DType.String(), t.step.Mesh.String()
+	return o
 }
 
-func (t *training) train(ctx context.Context, backend lockstep.Backend) (err error) {
+func (t *training) train(ctx context.Context) (err error) {
+	if err := t.compile(); err != nil {
+		return err
+	}
 	parameters, err := t.model.Parameters()
 	if err != nil {
 		return err
 	}
 	t.say("Training %s parameters in %v on %s (%s), %s each, fingerprint %s", units.Count(float64(parameters)), t.step.Recipe.DType,
-		counted(t.step.Mesh.Ranks(), "rank"), map[lockstep.Backend]string{lockstep.Host: "cpu", lockstep.CUDA: "cuda"}[backend],
+		counted(t.step.Mesh.Ranks(), "rank"), map[lockstep.Backend]string{lockstep.Host: "cpu", lockstep.CUDA: "cuda"}[t.backend],
 		units.Bytes(t.program.PeakMemory()), t.program.Fingerprint())
 	if t.weights != nil && t.data.IsText() && t.model.Vocabulary() > 256 {
 		t.say("warning: %s is read as a token for each byte, but the loaded weights expect their own tokenizer; "+
 			"tokenize it into a .bin file", t.dataSource)
 	}
-	session, err := t.program.Open(ctx, lockstep.RunOptions{
-		Backend: backend, Seed: t.seed, Cluster: t.cluster, GPU: lockstep.GPUOptions{Share: t.shareGPU},
-	})
+	session, err := t.program.Open(ctx, t.runOptions())
 	if err != nil {
 		return failed(err)
 	}
-	defer func() { err = errors.Join(err, failed(session.Close())) }()
-	if t.weights != nil {
-		if err := t.weights.Load(session.Set); err != nil {
-			return err
-		}
-	}
+	defer t.closeSession(session, &err)
 	feed, err := newFeed(session, t.data, t.step, t.rate, t.decay, t.clip)
 	if err != nil {
 		return failed(err)
 	}
-	progress := newProgress(t)
-	for step := range t.steps {
-		start := time.Now()
-		if err := feed.run(ctx, step); err != nil {
-			return err
-		}
-		if t.speaks() {
-			if err := progress.report(feed, step, start); err != nil {
-				return err
-			}
-		}
+	if feed.position, err = t.resume(ctx, session); err != nil {
+		return err
+	}
+	if stop := session.Stop; t.checkpoint != "" {
+		t.graceful.Store(&stop)
+	}
+	err = t.runSteps(ctx, feed)
+	stopped := errors.Is(err, lockstep.ErrStopped)
+	if err == nil || stopped {
+		err = t.save(ctx, feed)
+	}
+	if err != nil {
+		return err
+	}
+	if stopped {
+		t.say("Stopped by a signal before step %d, and saved to %s", session.Steps(), t.checkpoint)
+		return nil
 	}
 	if err := t.exportWeights(ctx, session); err != nil {
 		return failed(err)
 	}
 	return failed(t.writeProfile(ctx, session))
+}
+
+func (t *training) runSteps(ctx context.Context, f *feed) (err error) {
+	progress := newProgress(t)
+	for step := f.session.Steps(); step < t.steps && err == nil; step++ {
+		start := time.Now()
+		if err = f.run(ctx); err == nil && t.speaks() {
+			err = progress.report(f, step, start)
+		}
+		if err == nil && t.checkpointEvery > 0 && (step+1)%t.checkpointEvery == 0 {
+			err = t.save(ctx, f)
+		}
+	}
+	return err
 }
 
 func (t *training) exportWeights(ctx context.Context, session *lockstep.Session) error {

@@ -21,6 +21,8 @@ import (
 // VisibleVariable chooses the GPUs that a process sees.
 const VisibleVariable = "CUDA_VISIBLE_DEVICES"
 
+const cuDNN = "cuDNN"
+
 // A Library is the driver or one of NVIDIA's libraries, as loaded.
 type Library struct {
 	Name, Version, Path string
@@ -46,7 +48,7 @@ var Survey = sync.OnceValue(func() Software {
 	version, cuda, err := cublas.Version()
 	s.Libraries = append(s.Libraries, loaded("cuBLASLt", "libcublasLt.so", dotted(version), cuda/1000, err))
 	version, cuda, err = cudnn.Version()
-	s.Libraries = append(s.Libraries, loaded("cuDNN", "libcudnn.so", dotted(version), cuda/1000, err))
+	s.Libraries = append(s.Libraries, loaded(cuDNN, "libcudnn.so", dotted(version), cuda/1000, err))
 	release, err := nccl.LibraryVersion()
 	s.Libraries = append(s.Libraries, loaded("NCCL", "libnccl.so", release.String(), 0, err))
 	return s

@@ -58,7 +58,7 @@ func (env Environment) Place() (p Place, err error) {
 		p, err = env.ranks("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
 		oneMachine = env("SLURM_STEP_NUM_NODES") == "1"
 		host, port = env.slurmHost(), env.slurmPort()
-	case env("PET_NNODES") != "" && cmp.Or(env("PET_NPROC_PER_NODE"), "1") == "1":
+	case cmp.Or(env("PET_NNODES"), "1") != "1" && cmp.Or(env("PET_NPROC_PER_NODE"), "1") == "1":
 		p, err = env.ranks("PET_NODE_RANK", "PET_NNODES", "")
 		host, port = env("PET_MASTER_ADDR"), env("PET_MASTER_PORT")
 	default:

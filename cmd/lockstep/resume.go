@@ -1,0 +1,70 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+
+	"github.com/lockstep-ml/lockstep"
+)
+
+// The numbers that train keeps in a checkpoint.
+const (
+	positionNote = "data_position" // in tokens
+	seedNote     = "seed"
+)
+
+func (t *training) validateCheckpoint() error {
+	switch {
+	case t.checkpointEvery < 0:
+		return errors.New("--checkpoint-every must not be negative")
+	case t.checkpoint == "" && t.checkpointEvery > 0:
+		return errors.New("--checkpoint-every needs --checkpoint")
+	case t.checkpoint == "" || t.export == "":
+		return nil
+	}
+	folder, _ := filepath.Abs(t.checkpoint) // without a working directory both fail later
+	export, _ := filepath.Abs(t.export)
+	if inside, err := filepath.Rel(folder, export); err == nil && inside != "." && filepath.IsLocal(inside) {
+		return errors.New("--export must not be a folder inside that of --checkpoint")
+	}
+	return nil
+}
+
+// resume loads the checkpoint or, failing that, the model's weights. It returns the position in the data.
+func (t *training) resume(ctx context.Context, session *lockstep.Session) (position int64, err error) {
+	var notes *lockstep.Notes
+	if t.checkpoint != "" {
+		if notes, err = session.Restore(ctx, t.checkpoint, t.model.Architecture()); err == nil && t.speaks() {
+			err = checkWritable("checkpoint", t.checkpoint)
+		}
+	}
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return 0, failed(err)
+	case err != nil || notes == nil && t.weights == nil:
+		return 0, err
+	case notes == nil:
+		return 0, t.weights.Load(session.Set)
+	case notes.Numbers[positionNote] < 0:
+		return 0, fmt.Errorf("the checkpoint in %s has a negative %s", t.checkpoint, positionNote)
+	}
+	t.saved = session.Steps()
+	t.say("Resuming at step %d from %s", t.saved, t.checkpoint)
+	if seed := uint64(notes.Numbers[seedNote]); seed != t.seed {
+		t.say("warning: the checkpoint was made with --seed %d, so random numbers will differ from that run's", seed)
+	}
+	return notes.Numbers[positionNote], nil
+}
+
+// save writes a checkpoint, if one was asked for and the folder does not have this step's already.
+func (t *training) save(ctx context.Context, f *feed) error {
+	if t.checkpoint == "" || t.saved == f.session.Steps() {
+		return nil
+	}
+	t.saved = f.session.Steps()
+	return failed(f.session.Save(ctx, t.checkpoint, lockstep.Notes{
+		Model: t.model.Architecture(), Numbers: map[string]int64{positionNote: f.position, seedNote: int64(t.seed)},
+	}))
+}
