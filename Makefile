@@ -1,0 +1,38 @@
+# Without golangci-lint on the PATH, Go builds it.
+GOLANGCI_LINT ?= $(or $(shell command -v golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2)
+
+# The packages whose goroutines share memory.
+CONCURRENT := . ./internal/runtime/... ./runtime/...
+
+.PHONY: build test race demo lint bench bench-gpu bin/bench
+
+build:
+	CGO_ENABLED=0 go build -o bin/lockstep ./cmd/lockstep
+
+test:
+	go test ./...
+
+# The race detector needs a C compiler.
+race:
+	go test -race $(CONCURRENT)
+
+demo: build
+	bin/lockstep estimate --model llama-3.1-8b --mesh fsdp=8,tp=8 --batch 8 --seq 8192
+	@echo
+	bin/lockstep train --model tiny --mesh fsdp=2,tp=2 --device cpu --batch 8 --seq 64 --steps 100 --lr 2e-3 \
+		--data "$$(go env GOROOT)/src/testdata/Isaac.Newton-Opticks.txt"
+
+lint:
+	go vet ./...
+	$(GOLANGCI_LINT) run ./...
+
+# PYTHON names the interpreter of the peers, and BENCHFLAGS passes flags, such as -only gpt2-4x512.
+bench: build bin/bench
+	bin/bench $(BENCHFLAGS)
+	CUDA_VISIBLE_DEVICES= go test -p 1 -run '^$$' -bench . -benchmem ./...
+
+bench-gpu: build bin/bench
+	bin/bench -gpu $(BENCHFLAGS)
+
+bin/bench:
+	CGO_ENABLED=0 go build -o $@ ./bench

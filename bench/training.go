@@ -1,0 +1,123 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// As in the peers' script.
+const (
+	warmUpSteps = 5
+	timedSteps  = 20
+)
+
+// A mode is one way for the peers' script to run a step.
+type mode struct {
+	name, argument string
+	modules        []string
+}
+
+var (
+	torchCompile = mode{"torch.compile", "default", []string{"torch"}}
+	torchGraphs  = mode{"torch.compile, CUDA graphs", "reduce-overhead", []string{"torch"}}
+	jax          = mode{"JAX", "jax", []string{"jax", "optax"}}
+)
+
+// A race trains one model on one GPU, beside the peer modes that are fastest at it.
+type race struct {
+	preset, peerModel string
+	batch, seq        int
+	modes             []mode
+}
+
+type pace struct{ stepSeconds, peakBytes, startSeconds float64 }
+
+func cards(ctx context.Context) (string, error) {
+	done, err := runCold(ctx, "nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
+	if err != nil {
+		return "", fmt.Errorf("-gpu needs an NVIDIA GPU: %w", err)
+	}
+	return strings.Join(slices.Compact(strings.Split(strings.TrimSpace(string(done.text)), "\n")), ", "), nil
+}
+
+func trainingSection() section {
+	s := section{
+		title: "Training on one GPU. The ratio is the step time over Lockstep's. A cold start runs to the end of the first\n" +
+			"step: from the start of the process for Lockstep, and from the start of that step for a peer.",
+		header: row{"Runner", "Step", "Ratio", "Peak memory", "Cold start"},
+	}
+	for _, r := range []race{
+		{"gpt2", "gpt2", 32, 1024, []mode{torchCompile}},
+		{"llama-3.2-1b", "llama-1b", 8, 2048, []mode{torchCompile, jax}},
+		{"gpt2", "gpt2", 4, 512, []mode{torchGraphs}},
+	} {
+		s.workloads = append(s.workloads, workload{fmt.Sprintf("%s-%dx%d", r.preset, r.batch, r.seq), r.measure})
+	}
+	return s
+}
+
+func (r race) measure(ctx context.Context, b bench) (rows []row, failures error) {
+	ours, err := r.ours(ctx, b)
+	if err != nil {
+		return nil, err
+	}
+	rows = append(rows, ours.row("lockstep", ours))
+	for _, m := range r.modes {
+		if skipped := b.skipped(ctx, m.name, m.modules...); skipped != nil {
+			rows = append(rows, skipped)
+		} else if theirs, err := r.theirs(ctx, b, m); err != nil {
+			failures = errors.Join(failures, err)
+		} else {
+			rows = append(rows, theirs.row(m.name, ours))
+		}
+	}
+	return rows, failures
+}
+
+func (r race) ours(ctx context.Context, b bench) (pace, error) {
+	const steps = warmUpSteps + timedSteps
+	done, err := b.runLockstep(ctx, fmt.Sprintf(
+		"train --json --device cuda --data random --lr 1e-4 --model %s --batch %d --seq %d --steps %d",
+		r.preset, r.batch, r.seq, steps))
+	if err != nil {
+		return pace{}, err
+	}
+	if len(done.arrivals) != steps {
+		return pace{}, fmt.Errorf("train printed %d lines for %d steps", len(done.arrivals), steps)
+	}
+	var last struct {
+		PeakBytes float64 `json:"peak_memory_bytes"`
+	}
+	err = done.decodeLast(&last)
+	return pace{stepSeconds: steadyStep(done.arrivals), peakBytes: last.PeakBytes, startSeconds: done.arrivals[0]}, err
+}
+
+// steadyStep is the median time between the ends of steps, after the warm-up.
+func steadyStep(ends []float64) float64 {
+	var steps []float64
+	for i := warmUpSteps; i < len(ends); i++ {
+		steps = append(steps, ends[i]-ends[i-1])
+	}
+	return median(steps)
+}
+
+func (r race) theirs(ctx context.Context, b bench, m mode) (pace, error) {
+	var peer struct {
+		StepMilliseconds float64 `json:"step_ms"`
+		PeakGibibytes    float64 `json:"peak_gib"`
+		FirstStepSeconds float64 `json:"first_step_s"`
+	}
+	err := b.runPeer(ctx, &peer, "train_step.py", r.peerModel, strconv.Itoa(r.batch), strconv.Itoa(r.seq), m.argument)
+	return pace{peer.StepMilliseconds / 1e3, peer.PeakGibibytes * gibibyte, peer.FirstStepSeconds}, err
+}
+
+func (p pace) row(runner string, ours pace) row {
+	return row{
+		runner, inMilliseconds(p.stepSeconds), ratio(p.stepSeconds, ours.stepSeconds),
+		memory(p.peakBytes), inSeconds(p.startSeconds),
+	}
+}
