@@ -55,7 +55,9 @@ func ownSums(g *ir.Graph) []*ir.Node {
 			for sum.Node.Op == ir.Relabel {
 				sum = sum.Node.In[0]
 			}
-			if sum.Node.Launches() && sum.Node.Op != ir.Accumulate && len(readBy[sum.ID]) == 1 && n.In[1].Base() != sum {
+			// A concatenation shares its memory with its parts.
+			if sum.Node.Launches() && sum.Node.Op != ir.Accumulate && sum.Node.Op != ir.Concat &&
+				len(readBy[sum.ID]) == 1 && n.In[1].Base() != sum {
 				continue
 			}
 			context := ir.Context{Pos: n.Pos, Section: section - 1}
