@@ -59,8 +59,12 @@ func (p *process) run(timeout time.Duration, unfit error, work func(context.Cont
 		options.Timeout = -1
 	}
 	if unfit != nil {
+		wait := lastWord
+		if place, _ := environment.Place(); place.Rank == 0 && place.Store == nil {
+			wait = 0 // the others come to it
+		}
 		var stop context.CancelFunc
-		joining, stop = context.WithTimeoutCause(ctx, lastWord, unfit)
+		joining, stop = context.WithTimeoutCause(ctx, wait, unfit)
 		defer stop()
 	}
 	if p.cluster, err = lockstep.Join(joining, options); err != nil {

@@ -150,7 +150,11 @@ func firstCause(first *process, ranks []*process) *Failure {
 	if i := slices.IndexFunc(ranks, func(p *process) bool { return p.rank == report.Rank }); i >= 0 {
 		culprit := ranks[i]
 		if report.Lost && culprit.unprompted {
-			return culprit.exit()
+			f = culprit.exit()
+			if report.Here != "" {
+				f.Reason += "; " + report.Here
+			}
+			return f
 		}
 		if !report.Transient {
 			f.Status = culprit.cmd.ProcessState.ExitCode()
