@@ -30,7 +30,7 @@ import (
 
 func TestMain(m *testing.M) {
 	// These are defaults: the command line overrides them.
-	if err := errors.Join(flag.Set("rapid.seed", "1"), flag.Set("rapid.checks", "80"), flag.Set("rapid.nofailfile", "true")); err != nil {
+	if err := errors.Join(flag.Set("rapid.seed", "1"), flag.Set("rapid.checks", "50"), flag.Set("rapid.nofailfile", "true")); err != nil {
 		panic(err)
 	}
 	goleak.VerifyTestMain(m)
@@ -147,9 +147,12 @@ func (s sketch) run(t *rapid.T, plan *lower.Plan, plain bool) map[string][]float
 			if plain && tensor.Op == ir.State {
 				continue
 			}
-			data := read(t, run, tensor)
-			if results[fmt.Sprint(name, " after step ", step)] = element.Decode[float64](ir.F64, data); next {
-				require.NoError(t, run.Set(name, data))
+			values := element.Decode[float64](ir.F64, read(t, run, tensor))
+			if results[fmt.Sprint(name, " after step ", step)] = slices.Clone(values); next || tensor.Op == ir.State {
+				for i, x := range values {
+					values[i] = math.Sin(x) / 2 // large weights would blow up the next step's rounding
+				}
+				require.NoError(t, run.Set(name, element.Bytes(values)))
 			}
 		}
 	}

@@ -41,7 +41,7 @@ var (
 		"shuffle", "attention", "gather", "weight", "grad", "grad", "column parallel", "row parallel",
 		"projections", "projections", "likelihood", "clip",
 	}
-	perRankMoves = []string{"own", "all-reduce", "gather-scatter", "all-to-all", "rooted", "ring", "branch", "relay", "barrier"}
+	perRankMoves = []string{"own", "all-reduce", "gather-scatter", "all-to-all", "rooted", "ring", "branch", "relay", "barrier", "cut"}
 )
 
 func drawSketch(t *rapid.T) sketch {
@@ -268,7 +268,10 @@ func (t *tracer) project(m move, x, y graph.Value) graph.Value {
 		total = total.Add(product.Cast(graph.F64).Detach().Sin())
 	}
 	for _, g := range t.b.Grad(loss, operands...) {
-		total = total.Add(g.Cast(graph.F32).Cast(graph.F64).Detach().Sin())
+		if g = g.Cast(graph.F32); m.Y%2 == 0 && len(g.Shape()) == 2 {
+			g = g.Add(t.b.Scalar(graph.F32, 0).Expand(g.Shape()...).Reshard(g.Type().Layout))
+		}
+		total = total.Add(g.Cast(graph.F64).Detach().Sin())
 	}
 	return total.Scale(0.2)
 }
@@ -287,6 +290,9 @@ func (t *tracer) communicate(m move, x graph.Value) graph.Value {
 	switch {
 	case m.Kind == "all-reduce":
 		return x.AllReduce(group, graph.Mean)
+	case m.Kind == "cut":
+		x = x.AllReduce(group, []graph.Reduction{graph.Sum, graph.Max}[m.Y%2]).Transpose(m.X%2, 1-m.X%2)
+		return x.Reshard([]graph.Layout{graph.Sharded(axis), graph.Sharded("", axis)}[dim])
 	case m.Kind == "gather-scatter":
 		return x.AllGather(group, dim).Mul(t.own(b.Scalar(graph.F64, 0.5))).ReduceScatter(group, graph.Sum, dim)
 	case m.Kind == "all-to-all" && n%size == 0:
