@@ -12,7 +12,7 @@ import (
 	"github.com/lockstep-ml/lockstep"
 )
 
-const tinyJob = " --model tiny --mesh fsdp=2,tp=2 --batch 8 --seq 16"
+const tinyJob = " --model testdata/one-layer.json --mesh fsdp=2,tp=2 --batch 8 --seq 16"
 
 type outcome struct {
 	status         int

@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	trainingJob  = " --model tiny --batch 2 --seq 8"
+	trainingJob  = " --model testdata/one-layer.json --batch 2 --seq 8"
 	trainOnCPU   = "train --device cpu" + trainingJob
 	trainedModel = "../../nn/testdata/gpt2"
 )
