@@ -34,12 +34,7 @@ type Options struct {
 // Join returns when every rank has joined. Its error is a *Failure. If ctx ends first, the ranks that
 // have come are told its cause.
 func Join(ctx context.Context, o Options) (*Member, error) {
-	m := &Member{
-		options: o, out: newOutbox(), inbox: inbox{slots: map[slot]chan []byte{}}, links: make([]*link, o.Size),
-		ready: make(chan struct{}), stopKnown: make(chan struct{}), status: Status{Task: "starting"},
-	}
-	m.host, _ = os.Hostname() // it only adorns messages
-	m.life, m.end = context.WithCancelCause(context.Background())
+	m := newMember(o)
 	connect := m.findHub
 	if o.Rank == 0 {
 		connect = m.hostHub
@@ -56,6 +51,16 @@ func Join(ctx context.Context, o Options) (*Member, error) {
 	err = m.Fail(err)
 	m.release()
 	return nil, err
+}
+
+func newMember(o Options) *Member {
+	m := &Member{
+		options: o, out: newOutbox(), inbox: inbox{slots: map[slot]chan []byte{}}, links: make([]*link, o.Size),
+		ready: make(chan struct{}), stopKnown: make(chan struct{}), status: Status{Task: "starting"},
+	}
+	m.host, _ = os.Hostname() // it only adorns messages
+	m.life, m.end = context.WithCancelCause(context.Background())
+	return m
 }
 
 func (m *Member) hostHub(ctx context.Context) (_ net.Conn, answer wire.Frame, err error) {

@@ -133,7 +133,7 @@ func (r *Rank) Close() error {
 	if errors.Is(r.failure, errClosed) {
 		return nil
 	}
-	failed := r.failure != nil
+	failed := r.failure != nil || r.options.Job != nil && r.options.Job.Err() != nil
 	r.failure = errClosed
 	var expired <-chan time.Time
 	if len(r.network.comms) > 0 && (failed || r.progress.pending() != nil) {
