@@ -67,7 +67,7 @@ func (p *progress) report(f *feed, step int64, start time.Time) error {
 	}
 	p.shown = time.Now()
 	_, err := fmt.Fprintf(p.cmd.OutOrStdout(), "step %*d/%d  loss %.4f  grad norm %6.3f  %7s tokens/s  %s left\n",
-		len(fmt.Sprint(p.steps)), step+1, p.steps, loss, norm, units.Count(float64(p.training.step.Batch*p.training.step.Seq)/p.pace),
+		len(fmt.Sprint(p.steps)), step+1, p.steps, loss, norm, units.Count(float64(p.step.Batch*p.step.Seq)/p.pace),
 		(time.Duration(p.pace*float64(p.steps-step-1)) * time.Second).String())
 	return failed(err)
 }

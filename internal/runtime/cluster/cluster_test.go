@@ -304,7 +304,7 @@ func FuzzMessages(f *testing.F) {
 		m := newMember(Options{})
 		for rank, frame := range []wire.Frame{{Kind: first, Body: firstBody}, {Kind: second, Body: secondBody}} {
 			hubErr, memberErr := h.receive(rank, frame), m.receive(frame)
-			if h.tick(); frame.Kind == 0 || frame.Kind >= kindData {
+			if h.fail(h.tick()); frame.Kind == 0 || frame.Kind >= kindData {
 				require.Error(t, hubErr)
 				require.Error(t, memberErr)
 			}

@@ -102,10 +102,10 @@ func (r *Remote) exchange(t task, w *workspace) error {
 	var ownTurns []int64
 	for i, p := range t.parts {
 		from, to, tag := p.members[0], p.members[1], tagOf(t, i)
-		switch {
-		case from == to:
+		switch from {
+		case to:
 			own, ownTurns = append(own, p), append(ownTurns, t.turns[i])
-		case from == r.id:
+		case r.id:
 			sends = append(sends, func() error { return r.send(to, tag, p.in) })
 			confirmations = append(confirmations, func() error {
 				_, err := r.receive(to, tag, nil)

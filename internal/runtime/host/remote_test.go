@@ -3,7 +3,6 @@ package host
 import (
 	"context"
 	"fmt"
-	"regexp"
 	"sync"
 	"testing"
 	"time"
@@ -11,7 +10,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/lockstep-ml/lockstep/internal/compile"
-	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lower"
 	"github.com/lockstep-ml/lockstep/internal/optest"
 	"github.com/lockstep-ml/lockstep/internal/runtime/backend"
@@ -53,14 +51,13 @@ func remotes(t *testing.T, plan *lower.Plan) map[int]backend.Rank {
 }
 
 func TestRemoteRanksPassTheCasesOfCommunication(t *testing.T) {
-	communicates, tried := regexp.MustCompile(`^(all.|reduce|broadcast|barrier|exchange|send|reshard)`), 0
-	mesh := ir.Mesh{{Name: "a", Size: 2}, {Name: "b", Size: 3}}
+	tried := 0
 	for _, c := range optest.Cases() {
-		if !communicates.MatchString(c.Name) {
+		if c.Mesh == nil { // the cases of collectives have their own
 			continue
 		}
 		for seed, force := range [][]string{nil, {"bucket"}} {
-			trial, err := c.Trial(optest.Setup{Mesh: mesh, DType: c.DTypes[seed%len(c.DTypes)], Seed: uint64(seed), Sharded: true, Grad: true})
+			trial, err := c.Trial(optest.Setup{DType: c.DTypes[seed%len(c.DTypes)], Seed: uint64(seed), Sharded: true, Grad: true})
 			require.NoError(t, err, c.Name)
 			plan, err := compile.Job(trial.Job, compile.Options{Force: force})
 			require.NoError(t, err, "%v", trial)

@@ -10,14 +10,14 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// shake returns both ends' errors, and all that the client sent.
-func shake(clientToken, serverToken string) (client, server error, sent []byte) {
+// shake returns all that the client sent, and both ends' errors.
+func shake(clientToken, serverToken string) (sent []byte, client, server error) {
 	a, b := net.Pipe()
 	var record bytes.Buffer
 	done := make(chan error)
 	go func() { done <- Admit(duplex{io.TeeReader(b, &record), b}, serverToken) }()
 	client, server = Greet(a, clientToken), <-done
-	return client, server, record.Bytes()
+	return record.Bytes(), client, server
 }
 
 type duplex struct {
@@ -29,11 +29,11 @@ func hearing(text string) duplex { return duplex{strings.NewReader(text), io.Dis
 
 func TestBothEndsMustKnowTheToken(t *testing.T) {
 	for _, tokens := range [][2]string{{"secret", "other"}, {"", "secret"}, {"secret", ""}} {
-		client, server, _ := shake(tokens[0], tokens[1])
+		_, client, server := shake(tokens[0], tokens[1])
 		require.ErrorIs(t, client, ErrToken)
 		require.ErrorIs(t, server, ErrToken)
 	}
-	client, server, sent := shake("secret", "secret")
+	sent, client, server := shake("secret", "secret")
 	require.NoError(t, client)
 	require.NoError(t, server)
 	require.NotContains(t, string(sent), "secret")
