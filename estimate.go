@@ -14,9 +14,11 @@ type Estimate struct {
 	// MFU is the share of the GPUs' bf16 peak that goes into matmuls and attention, recomputation apart.
 	MFU float64 `json:"mfu"`
 	// CommSeconds sums the slowest rank's collectives, and ExposedCommSeconds is how long its
-	// compute waits for them.
+	// compute waits for them. BubbleSeconds is how long it waits, beyond that, for ranks that run
+	// other programs, such as the other stages of a pipeline.
 	CommSeconds        float64 `json:"comm_seconds"`
 	ExposedCommSeconds float64 `json:"exposed_comm_seconds"`
+	BubbleSeconds      float64 `json:"bubble_seconds"`
 	PeakMemoryBytes    int64   `json:"peak_memory_bytes"`
 	// Fits is whether the peak is within the memory limit, and leaves the GPU room for CUDA and NCCL.
 	Fits bool `json:"fits"`
@@ -57,9 +59,10 @@ func (p *Program) Estimate() Estimate {
 	e.Fits = p.result.Overflow() == nil && e.PeakMemoryBytes+p.reserve <= p.target.GPU.MemoryBytes
 	var slowest simulate.Step
 	var flops float64
+	steps := simulate.Plan(p.result.Plan, p.target)
 	for i, ranks := range job.Ranks() {
-		step := simulate.Program(p.result.Programs[i], job.Mesh, p.target.Pricer(ranks[0]))
-		if flops += step.Flops * float64(len(ranks)); step.Seconds >= slowest.Seconds {
+		step := steps[i]
+		if flops += step.Flops * float64(len(ranks)); i == 0 || step.BubbleSeconds <= slowest.BubbleSeconds {
 			slowest, e.Recompute = step, p.result.Recomputed(i)
 		}
 		for _, t := range step.Traffic {
@@ -69,6 +72,7 @@ func (p *Program) Estimate() Estimate {
 		}
 	}
 	e.StepSeconds, e.CommSeconds, e.ExposedCommSeconds = slowest.Seconds, slowest.CommSeconds, slowest.ExposedSeconds
+	e.BubbleSeconds = slowest.BubbleSeconds
 	if flops > 0 {
 		e.MFU = flops / (e.StepSeconds * p.target.GPU.BF16Flops * float64(job.Mesh.Ranks()))
 	}

@@ -55,13 +55,15 @@ func newGPT2(n *Net, c hfconfig.Config) *gpt2 {
 	return m
 }
 
-func (m *gpt2) logits(ids graph.Value, batch, seq int) graph.Value {
+func (m *gpt2) layers(batch, seq int) []layer {
 	b, c := m.net.b, m.config
 	byHead := []int{batch, seq, -1, int(c.HeadSize)}
 
-	x := m.embed.Apply(ids)
-	places := b.Iota(graph.I32, []int{batch, seq}, m.net.Batch(), 1).Reshape(-1).Reshard(m.net.residual())
-	x = x.Add(m.positions.Value().Gather(places)).Dropout(c.EmbedDropout)
+	layers := []layer{func(ids graph.Value) graph.Value {
+		x := m.embed.Apply(ids)
+		places := b.Iota(graph.I32, []int{batch, seq}, m.net.Batch(), 1).Reshape(-1).Reshard(m.net.residual())
+		return x.Add(m.positions.Value().Gather(places)).Dropout(c.EmbedDropout)
+	}}
 	for i, l := range m.blocks {
 		options := graph.AttentionOptions{Causal: true, Scale: 1, Unfused: m.net.UnfusedAttention, Dropout: c.AttentionDropout}
 		if !c.UnscaledAttention {
@@ -70,7 +72,7 @@ func (m *gpt2) logits(ids graph.Value, batch, seq int) graph.Value {
 		if c.ScaleByInverseLayer {
 			options.Scale /= float64(i + 1)
 		}
-		b.Layer(fmt.Sprint("block.", i), func() {
+		layers = append(layers, block(b, i, func(x graph.Value) graph.Value {
 			h := l.attentionNorm.Apply(x)
 			q := l.q.Apply(h).Reshape(byHead...)
 			k := l.k.Apply(h).Reshape(byHead...)
@@ -79,8 +81,8 @@ func (m *gpt2) logits(ids graph.Value, batch, seq int) graph.Value {
 			x = x.Add(l.o.Apply(h.Reshape(batch*seq, -1)).Dropout(c.ResidualDropout))
 
 			h = activate(l.up.Apply(l.mlpNorm.Apply(x)), c.Activation)
-			x = x.Add(l.down.Apply(h).Dropout(c.ResidualDropout))
-		})
+			return x.Add(l.down.Apply(h).Dropout(c.ResidualDropout))
+		}))
 	}
-	return m.head.Logits(m.norm.Apply(x))
+	return append(layers, func(x graph.Value) graph.Value { return m.head.Logits(m.norm.Apply(x)) })
 }

@@ -57,7 +57,7 @@ func newLlama(n *Net, c hfconfig.Config) *llama {
 	return m
 }
 
-func (m *llama) logits(ids graph.Value, batch, seq int) graph.Value {
+func (m *llama) layers(batch, seq int) []layer {
 	b, c := m.net.b, m.config
 	frequencies := b.Const(graph.F32, []int{int(c.HeadSize / 2)}, rotaryFrequencies(c))
 	angles := b.Iota(graph.F32, []int{seq, 1}, graph.Layout{}, 0).Mul(frequencies)
@@ -65,9 +65,9 @@ func (m *llama) logits(ids graph.Value, batch, seq int) graph.Value {
 	options := graph.AttentionOptions{Causal: true, Unfused: m.net.UnfusedAttention, Dropout: c.AttentionDropout}
 	byHead := []int{batch, seq, -1, int(c.HeadSize)}
 
-	x := m.embed.Apply(ids)
+	layers := []layer{func(ids graph.Value) graph.Value { return m.embed.Apply(ids) }}
 	for i, l := range m.blocks {
-		b.Layer(fmt.Sprint("block.", i), func() {
+		layers = append(layers, block(b, i, func(x graph.Value) graph.Value {
 			h := l.attentionNorm.Apply(x)
 			q := l.q.Apply(h).Reshape(byHead...)
 			k := l.k.Apply(h).Reshape(byHead...)
@@ -81,10 +81,10 @@ func (m *llama) logits(ids graph.Value, batch, seq int) graph.Value {
 			h = l.mlpNorm.Apply(x)
 			gate := l.gate.Apply(h)
 			up := l.up.Apply(h)
-			x = x.Add(l.down.Apply(activate(gate, c.Activation).Mul(up)))
-		})
+			return x.Add(l.down.Apply(activate(gate, c.Activation).Mul(up)))
+		}))
 	}
-	return m.head.Logits(m.norm.Apply(x))
+	return append(layers, func(x graph.Value) graph.Value { return m.head.Logits(m.norm.Apply(x)) })
 }
 
 // rotaryFrequencies are the radians by which each pair turns from one position to the next.

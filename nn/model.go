@@ -69,9 +69,38 @@ func (m *Model) Parameters() (int64, error) {
 	return count, err
 }
 
-// A decoder is a model family's layers. It maps token ids [batch × seq] to logits.
+// A decoder is a model family's layers.
 type decoder interface {
-	logits(ids graph.Value, batch, seq int) graph.Value
+	// layers lead, one after another, from token ids [batch × seq] to logits.
+	layers(batch, seq int) []layer
+}
+
+type layer func(x graph.Value) graph.Value
+
+// block is a layer that is a unit of recomputation.
+func block(b *graph.Builder, number int, apply layer) layer {
+	return func(x graph.Value) graph.Value {
+		b.Layer(fmt.Sprint("block.", number), func() { x = apply(x) })
+		return x
+	}
+}
+
+// partsOf puts the tokens before the layers, and the loss after them.
+func partsOf(layers []layer, tokens, targets graph.Value) []graph.Part {
+	parts := make([]graph.Part, len(layers))
+	for i, apply := range layers {
+		parts[i] = func(index graph.Value, in []graph.Value) []graph.Value {
+			if i == 0 {
+				in = []graph.Value{tokens.Gather(index).Reshape(-1)}
+			}
+			x := apply(in[0])
+			if i == len(layers)-1 {
+				x = x.NegLogLikelihood(targets.Gather(index).Reshape(-1)).Mean()
+			}
+			return []graph.Value{x}
+		}
+	}
+	return parts
 }
 
 func (m *Model) declare(n *Net) decoder {
@@ -89,7 +118,7 @@ type Step struct {
 	Mesh graph.Mesh
 	// Batch is the sequences of a step over all ranks, and Seq the tokens of each.
 	Batch, Seq int
-	// MicroBatch is the sequences that a data rank takes at a time; 0 is its whole share.
+	// MicroBatch is the sequences that a data rank takes at a time; 0 is its whole share, or 1 with pp.
 	MicroBatch int
 	Recipe     Recipe
 }
@@ -101,6 +130,9 @@ func (s Step) InputShape() ([]int, error) {
 		return nil, err
 	}
 	ranks := p.dataRanks()
+	if s.MicroBatch == 0 && s.Mesh.Size(pp) > 1 {
+		s.MicroBatch = 1
+	}
 	switch share := s.Batch / max(ranks, 1); {
 	case s.Batch < 1 || s.Seq < 1 || s.MicroBatch < 0 || ranks < 1:
 		return nil, fmt.Errorf("the batch (%d), the sequence length (%d) and the micro-batch must be positive", s.Batch, s.Seq)
@@ -120,12 +152,15 @@ func (s Step) InputShape() ([]int, error) {
 // Trace traces one training step on the mean cross-entropy of the next token; see Net.Train.
 func (m *Model) Trace(s Step) (*graph.Job, error) {
 	shape, err := s.InputShape()
-	c, seq := m.config, int64(s.Seq)
+	c, seq, stages, chunks := m.config, int64(s.Seq), s.Mesh.Size(pp), max(s.Recipe.Interleave, 1)
 	switch ranks := s.Mesh.Size(tp); {
 	case err != nil:
 		return nil, err
 	case ranks > 0 && c.Heads%int64(ranks) != 0:
 		return nil, fmt.Errorf("the model's %d attention heads do not divide among tp=%d", c.Heads, ranks)
+	case stages > 1 && int64(chunks) > c.Layers/int64(stages):
+		return nil, fmt.Errorf("the model's %d layers are too few for pp=%d with interleave %d: each chunk needs one",
+			c.Layers, stages, chunks)
 	case c.ModelType == "gpt2" && seq > c.Positions:
 		return nil, fmt.Errorf("a sequence of %d is longer than the model's %d positions", seq, c.Positions)
 	case c.SlidingWindow > 0 && seq > c.SlidingWindow:
@@ -136,10 +171,7 @@ func (m *Model) Trace(s Step) (*graph.Job, error) {
 		n := NewNet(b, s.Recipe)
 		model, layout := m.declare(n), graph.Layout{Dims: append([]graph.Dim{{}}, n.Batch().Dims...)}
 		tokens, targets := b.Input(Tokens, graph.I32, shape, layout), b.Input(Targets, graph.I32, shape, layout)
-		n.Train(shape[0], func(i graph.Value) graph.Value {
-			logits := model.logits(tokens.Gather(i).Reshape(-1), shape[1], s.Seq)
-			return logits.NegLogLikelihood(targets.Gather(i).Reshape(-1)).Mean()
-		})
+		n.TrainParts(shape[0], partsOf(model.layers(shape[1], s.Seq), tokens, targets)...)
 	})
 }
 

@@ -9,8 +9,9 @@ import (
 )
 
 // The mesh axes that a recipe knows. dp splits the batch and replicates the model, fsdp splits
-// both, and tp splits the matmuls.
+// both, tp splits the matmuls, and pp the layers.
 const (
+	pp   = "pp"
 	dp   = "dp"
 	fsdp = "fsdp"
 	tp   = "tp"
@@ -28,6 +29,10 @@ type Recipe struct {
 	DType, ReduceDType graph.DType
 	// UnfusedAttention spells attention out in matmuls and a softmax.
 	UnfusedAttention bool
+	// Schedule orders the micro-batches in a pipeline, and Interleave is how many separate runs of layers
+	// each stage gets; 0 stands for 1. Neither matters without pp.
+	Schedule   graph.Schedule
+	Interleave int
 }
 
 // A Split says how tp may cut a layer's weights.
@@ -57,8 +62,8 @@ func place(r Recipe, mesh graph.Mesh) (placement, error) {
 		}
 	}
 	for _, a := range mesh {
-		if a.Size > 1 && a.Name != dp && a.Name != fsdp && a.Name != tp {
-			return placement{}, fmt.Errorf("mesh axis %s is not supported; the recipe uses dp, fsdp and tp", a.Name)
+		if a.Size > 1 && !slices.Contains([]string{pp, dp, fsdp, tp}, a.Name) {
+			return placement{}, fmt.Errorf("mesh axis %s is not supported; the recipe uses pp, dp, fsdp and tp", a.Name)
 		}
 	}
 	return placement{r, mesh}, nil

@@ -29,37 +29,51 @@ const (
 )
 
 // Train traces a whole step: the mean of loss over so many micro-batches, its gradient, clipping
-// and AdamW. loss gets the micro-batch's number as an i64 scalar.
+// and AdamW. loss gets the micro-batch's number as an i64 scalar. A mesh with pp needs TrainParts.
 func (n *Net) Train(microBatches int, loss func(index graph.Value) graph.Value) {
+	if stages := n.mesh.Size(pp); stages > 1 {
+		n.b.Helper()
+		n.b.Fail("a model in one piece cannot be spread over pp=%d; give its parts to TrainParts", stages)
+	}
 	sums := n.b.Accumulate(microBatches, func(index graph.Value) []graph.Value {
-		for _, p := range n.params {
-			p.uses = nil
-		}
-		value := loss(index).Cast(graph.F32)
-		if microBatches > 1 {
-			value = value.Scale(1 / float64(microBatches))
-		}
-		return append(n.gradients(value), value)
+		n.forgetUses()
+		value := shareOf(loss(index), microBatches)
+		return append(n.gradients(n.params, func(of ...graph.Value) []graph.Value { return n.b.Grad(value, of...) }), value)
 	})
 	grads, total := sums[:len(n.params)], sums[len(n.params)]
 	for i, p := range n.params {
 		grads[i] = n.reduce(grads[i], p.master.Type().Layout)
 	}
-	n.adamW(grads, total.Reshard(graph.Layout{}))
+	total = total.Reshard(graph.Layout{})
+	n.adamW(n.params, grads, sumSquares(n.b, grads).Sqrt(), total)
+}
+
+func (n *Net) forgetUses() {
+	for _, p := range n.params {
+		p.uses = nil
+	}
+}
+
+// shareOf is what one micro-batch adds to the mean loss.
+func shareOf(loss graph.Value, microBatches int) graph.Value {
+	if loss = loss.Cast(graph.F32); microBatches > 1 {
+		return loss.Scale(1 / float64(microBatches))
+	}
+	return loss
 }
 
 // gradients are those of one micro-batch, in f32. Only what ZeRO shards is reduced now: the rest
 // waits for the end of the step.
-func (n *Net) gradients(loss graph.Value) []graph.Value {
+func (n *Net) gradients(params []*Param, grad func(of ...graph.Value) []graph.Value) []graph.Value {
 	var uses []graph.Value
-	for _, p := range n.params {
+	for _, p := range params {
 		if len(p.uses) == 0 {
 			n.b.Fail("the loss does not use parameter %q", p.name)
 		}
 		uses = append(uses, p.uses...)
 	}
-	terms, grads := n.b.Grad(loss, uses...), make([]graph.Value, len(n.params))
-	for i, p := range n.params {
+	terms, grads := grad(uses...), make([]graph.Value, len(params))
+	for i, p := range params {
 		if grads[i] = terms[0]; len(p.uses) > 1 {
 			grads[i] = grads[i].Cast(graph.F32)
 		}
@@ -85,9 +99,9 @@ func (n *Net) reduce(grad graph.Value, to graph.Layout) graph.Value {
 	return grad.Reshard(to).Cast(graph.F32)
 }
 
-// globalNorm sums the squares that are sharded alike before it reduces them, so that a few scalars
+// sumSquares sums the squares that are sharded alike before it reduces them, so that a few scalars
 // travel and replicated gradients count once.
-func globalNorm(b *graph.Builder, grads []graph.Value) graph.Value {
+func sumSquares(b *graph.Builder, grads []graph.Value) graph.Value {
 	var kinds []string
 	var sums []graph.Value
 	for _, g := range grads {
@@ -103,16 +117,15 @@ func globalNorm(b *graph.Builder, grads []graph.Value) graph.Value {
 	for _, sum := range sums {
 		total = total.Add(sum)
 	}
-	return total.Sqrt()
+	return total
 }
 
-func (n *Net) adamW(grads []graph.Value, loss graph.Value) {
+func (n *Net) adamW(params []*Param, grads []graph.Value, norm, loss graph.Value) {
 	b := n.b
 	number := func(x float64) graph.Value { return b.Scalar(graph.F32, x) }
 	input := func(name string) graph.Value { return b.Input(name, graph.F32, nil, graph.Layout{}) }
 	rate, decay, clip := input(LearningRate), input(WeightDecay), input(Clip)
 
-	norm := globalNorm(b, grads)
 	finite := norm.IsFinite().And(loss.IsFinite())
 	updates := b.State("adamw.updates", graph.I64, nil, graph.Layout{}, graph.Init{})
 	t := updates.Shift(1).Cast(graph.F32)
@@ -121,7 +134,7 @@ func (n *Net) adamW(grads []graph.Value, loss graph.Value) {
 	stepSize := rate.Div(number(1).Sub(number(beta1).Pow(t)))
 	spread := number(1).Div(number(1).Sub(number(beta2).Pow(t)).Sqrt())
 
-	for i, p := range n.params {
+	for i, p := range params {
 		w, g := p.master, grads[i].Mul(clipping)
 		like := w.Type()
 		mean := b.State("adamw.mean."+p.name, graph.F32, like.Shape, like.Layout, graph.Init{})

@@ -71,6 +71,10 @@ func (r estimateResult) print(w io.Writer) {
 		{"Peak memory", fmt.Sprintf("%s a rank: %s", units.Bytes(r.PeakMemoryBytes), fits)},
 		{"Recomputation", r.Recompute},
 	}
+	if r.BubbleSeconds > 0 {
+		rows = append(rows, []string{"Bubble", fmt.Sprintf("%s (%s of the step) on the busiest stage",
+			units.Seconds(r.BubbleSeconds), percent(r.BubbleSeconds, r.StepSeconds))})
+	}
 	if r.Parameters > 0 {
 		rows = append(rows, []string{"Parameters", units.Count(float64(r.Parameters))},
 			[]string{"Throughput", units.Count(r.TokensPerSecond) + " tokens/s"})

@@ -22,6 +22,7 @@ var axisOrder = []string{"pp", "dp", "fsdp", "ep", "cp", "tp"}
 var (
 	dtypes     = map[string]graph.DType{"f32": graph.F32, "bf16": graph.BF16}
 	attentions = map[string]bool{"fused": false, "unfused": true}
+	schedules  = map[string]graph.Schedule{"gpipe": graph.GPipe, "1f1b": graph.OneForwardOneBackward, "zero-bubble": graph.ZeroBubble}
 	recomputes = map[string]lockstep.Recompute{
 		"auto": lockstep.RecomputeAuto, "none": lockstep.RecomputeNone, "attention": lockstep.RecomputeAttention,
 		"selective": lockstep.RecomputeSelective, "full": lockstep.RecomputeFull,
@@ -32,9 +33,9 @@ var (
 type jobFlags struct {
 	modelFlags *pflag.FlagSet
 
-	model, mesh, dtype, reduceDType, attention string
-	batch, seq, microBatch, zero               int
-	sequenceParallel                           bool
+	model, mesh, dtype, reduceDType, attention, schedule string
+	batch, seq, microBatch, zero, interleave             int
+	sequenceParallel                                     bool
 
 	recompute, memoryLimit, gpu, network string
 	gpusPerNode                          int
@@ -49,9 +50,11 @@ func addJobFlags(cmd *cobra.Command) *jobFlags {
 	f.StringVar(&j.mesh, "mesh", "", "axis sizes, such as dp=2,fsdp=4,tp=8 (default one rank)")
 	f.IntVar(&j.batch, "batch", 0, "sequences in a step, over all ranks")
 	f.IntVar(&j.seq, "seq", 0, "tokens in a sequence")
-	f.IntVar(&j.microBatch, "micro-batch", 0, "sequences that a data rank takes at a time (default its whole share)")
+	f.IntVar(&j.microBatch, "micro-batch", 0, "sequences that a data rank takes at a time (default its whole share, or 1 with pp)")
 	f.IntVar(&j.zero, "zero", 3, "what fsdp shards: 1 optimizer state, 2 gradients too, 3 parameters too")
 	f.BoolVar(&j.sequenceParallel, "sequence-parallel", true, "with tp, shard the sequence between the matmul regions")
+	f.StringVar(&j.schedule, "schedule", "1f1b", "with pp, the order of micro-batches: gpipe, 1f1b or zero-bubble")
+	f.IntVar(&j.interleave, "interleave", 1, "with pp, the chunks of the model that each stage gets")
 	f.StringVar(&j.dtype, "dtype", "", "compute type, f32 or bf16 (default bf16, or f32 to train on the CPU)")
 	f.StringVar(&j.reduceDType, "reduce-dtype", "f32", "type of gradient reductions, f32 or bf16")
 	f.StringVar(&j.attention, "attention", "fused", "fused or unfused")
@@ -126,15 +129,16 @@ func (j *jobFlags) trace(args []string, defaultDType string) (out job, err error
 
 func (j *jobFlags) step(defaultDType string) (nn.Step, error) {
 	s := nn.Step{Batch: j.batch, Seq: j.seq, MicroBatch: j.microBatch}
-	s.Recipe = nn.Recipe{ZeRO: j.zero, NoSequenceParallel: !j.sequenceParallel}
+	s.Recipe = nn.Recipe{ZeRO: j.zero, NoSequenceParallel: !j.sequenceParallel, Interleave: j.interleave}
 	if j.dtype != "" {
 		defaultDType = j.dtype
 	}
-	var errs [4]error
+	var errs [5]error
 	s.Mesh, errs[0] = parseMesh(j.mesh)
 	s.Recipe.DType, errs[1] = choose("dtype", defaultDType, dtypes)
 	s.Recipe.ReduceDType, errs[2] = choose("reduce-dtype", j.reduceDType, dtypes)
 	s.Recipe.UnfusedAttention, errs[3] = choose("attention", j.attention, attentions)
+	s.Recipe.Schedule, errs[4] = choose("schedule", j.schedule, schedules)
 	switch err := errors.Join(errs[:]...); {
 	case err != nil:
 		return s, err
@@ -142,6 +146,8 @@ func (j *jobFlags) step(defaultDType string) (nn.Step, error) {
 		return s, errors.New("--batch and --seq are needed, and must be positive")
 	case j.zero < 1 || j.zero > 3:
 		return s, fmt.Errorf("--zero is %d; choose from 1, 2, 3", j.zero)
+	case j.interleave < 1:
+		return s, errors.New("--interleave must be positive")
 	case j.microBatch < 1 && j.modelFlags.Changed("micro-batch"):
 		return s, errors.New("--micro-batch must be positive")
 	}

@@ -3,8 +3,12 @@
 package compile
 
 import (
+	"cmp"
 	"fmt"
 	"math"
+	"runtime"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/lockstep-ml/lockstep/internal/cost"
 	"github.com/lockstep-ml/lockstep/internal/fake/check"
@@ -69,18 +73,36 @@ func Fit(job *ir.Job, o Options) (*Result, error) {
 	r := &Result{Plan: &lower.Plan{Job: scheduled}}
 	ranks, transfers := job.Ranks(), lower.TransferGroup(job)
 	for i, g := range job.Programs {
-		config.Pricer = o.Target.Pricer(ranks[i][0])
-		b := &build{Options: o, traced: g, from: from, rank: ranks[i][0], transfers: transfers}
-		if err := b.fit(config); err != nil {
-			return nil, err
-		}
-		if err := b.best.graph.Verify(); err != nil {
-			return nil, fmt.Errorf("the passes left a broken graph, which is a bug in Lockstep: %w", err)
-		}
-		r.builds, r.Programs = append(r.builds, b), append(r.Programs, b.best.program)
-		scheduled.Programs = append(scheduled.Programs, b.best.graph)
+		r.builds = append(r.builds, &build{Options: o, traced: g, from: from, rank: ranks[i][0], transfers: transfers})
+	}
+	if err := fitAll(r.builds, config); err != nil {
+		return nil, err
+	}
+	for _, b := range r.builds {
+		r.Programs, scheduled.Programs = append(r.Programs, b.best.program), append(scheduled.Programs, b.best.graph)
 	}
 	return r, check.Plan(r.Plan)
+}
+
+// fitAll compiles programs side by side. Its error is that of the first program with one, whatever the timing.
+func fitAll(builds []*build, config passes.Config) error {
+	var group errgroup.Group
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	errs := make([]error, len(builds))
+	for i, b := range builds {
+		config.Pricer = b.Target.Pricer(b.rank)
+		own := config
+		group.Go(func() error {
+			if errs[i] = b.fit(own); errs[i] != nil {
+				return nil
+			}
+			if err := b.best.graph.Verify(); err != nil {
+				errs[i] = fmt.Errorf("the passes left a broken graph, which is a bug in Lockstep: %w", err)
+			}
+			return nil
+		})
+	}
+	return cmp.Or(group.Wait(), cmp.Or(errs...))
 }
 
 // passAfter is the position of the pass that follows the named one, or of the first.

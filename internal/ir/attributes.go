@@ -40,7 +40,7 @@ var (
 )
 
 // keywords are the words that begin a line of the text form, and so cannot name an op.
-var keywords = []string{"lockstep", "mesh", "after", "program", "end", "repeat", "context"}
+var keywords = []string{"lockstep", "mesh", "after", "program", "end", "repeat", "context", "pipeline", "section", "call"}
 
 func attrs(list ...*attribute) []*attribute { return list }
 

@@ -46,6 +46,8 @@ type Builder struct {
 	source    map[*Value]*Value
 	loop      loopState
 	gradStart int // nodes before this one belong to an earlier call of Grad
+	shared    *sharedTrace
+	finishers []func() // run when the trace ends
 }
 
 // NewBuilder starts an empty graph on a valid mesh.
@@ -53,7 +55,7 @@ func NewBuilder(mesh Mesh) *Builder {
 	b := &Builder{
 		mesh: mesh, graph: &Graph{Mesh: mesh, Repeats: []int64{1}},
 		names: map[string]*Node{}, updated: map[string]bool{},
-		reshards: map[*Value][]*Value{}, source: map[*Value]*Value{},
+		reshards: map[*Value][]*Value{}, source: map[*Value]*Value{}, shared: &sharedTrace{agreed: map[*Node]bool{}},
 	}
 	for i := range mesh {
 		b.cuts = append(b.cuts, mesh.AxisPart(i).Hi)
@@ -66,7 +68,10 @@ func (b *Builder) Mesh() Mesh { return b.mesh }
 
 // Finish returns the graph. The builder takes no more nodes.
 func (b *Builder) Finish() *Graph {
-	b.done = true
+	for _, finish := range b.finishers {
+		finish()
+	}
+	b.done, b.finishers = true, nil
 	return b.graph
 }
 
@@ -252,7 +257,7 @@ func (b *Builder) emit(op *Op, attrs Attrs, in []*Value, out []Type) *Node {
 		b.Fail("the graph is past the limit of %d nodes", MaxNodes)
 	}
 	for _, v := range in {
-		if from := v.Node.Section; from != b.Section && g.Repeats[from] > 1 && v.Node.Op != Accumulate {
+		if !g.reachable(v, b.Section) {
 			b.Fail("%s: a value from inside a loop (%s) is used after it; only sums leave a loop", op.Name, v.Node.Pos)
 		}
 	}
@@ -266,7 +271,7 @@ func (b *Builder) emit(op *Op, attrs Attrs, in []*Value, out []Type) *Node {
 	n.ID = len(g.Nodes)
 	if op.Class == Collective {
 		n.Why = b.why
-		n.Effect = op.transfers() || op == Barrier || attrs.Group.Listed()
+		n.Effect = n.impliedEffect(nil)
 	}
 	if op.Class == Leaf || op.Class == Sink {
 		b.claimName(n)

@@ -12,15 +12,25 @@ func (b *Builder) Grad(loss *Value, wrt []*Value) []*Value {
 	if t := loss.Type; len(t.Shape) != 0 || !t.DType.IsFloat() {
 		b.Fail("grad: the loss must be a floating-point scalar, not %s", b.mesh.Format(t))
 	}
+	return b.pullBack(b.graph.Nodes, []*Value{loss}, []*Value{nil}, wrt)
+}
+
+// pullBack carries the gradients of some results back through the given nodes. A nil seed is 1.
+func (b *Builder) pullBack(nodes []*Node, results, seeds, wrt []*Value) []*Value {
 	for _, v := range wrt {
 		if !v.Type.DType.IsFloat() {
 			b.Fail("grad: %s has no gradient", b.mesh.Format(v.Type))
 		}
 	}
 	outer := b.Context
-	t := newTape(b, wrt)
+	t := newTape(b, nodes, wrt)
 	b.Stage, b.Transient = Backward, false
-	t.add(loss, b.Scalar(loss.Type.DType, 1))
+	for i, seed := range seeds {
+		if seed == nil {
+			seed = b.Scalar(results[i].Type.DType, 1)
+		}
+		t.add(results[i], seed)
+	}
 	for _, n := range slices.Backward(t.nodes) {
 		b.Pos, b.Layer = n.Pos, n.Layer
 		t.back(n)
@@ -44,9 +54,9 @@ type tape struct {
 	grads  []*Value
 }
 
-func newTape(b *Builder, wrt []*Value) *tape {
+func newTape(b *Builder, nodes []*Node, wrt []*Value) *tape {
 	g := b.graph
-	t := &tape{b: b, nodes: g.Nodes, active: make([]bool, g.Values), grads: make([]*Value, g.Values),
+	t := &tape{b: b, nodes: nodes, active: make([]bool, g.Values), grads: make([]*Value, g.Values),
 		inner: make([]bool, len(g.Nodes))}
 	for _, v := range wrt {
 		t.active[v.ID] = true
@@ -103,7 +113,7 @@ func (t *tape) back(n *Node) {
 	reached := slices.ContainsFunc(n.Out, func(y *Value) bool { return t.grads[y.ID] != nil })
 	// Where programs differ, a member whose loss does not depend on a collective still owes its
 	// peers their gradients.
-	owed := len(b.manual) > 0 && n.Op.Class == Collective && len(n.Out) > 0 && n.ID >= b.gradStart &&
+	owed := len(b.manual) > 0 && n.impliedEffect(b.manual) && len(n.Out) > 0 && n.ID >= b.gradStart &&
 		(n.Trip == 0 || n.Trip == b.Trip)
 	if t.inner[n.ID] || n.Op == Detach ||
 		!t.peersExpect(n) && (!slices.Contains(wanted, true) || !reached && (!owed || !t.isActive(n.Out[0]))) {

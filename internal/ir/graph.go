@@ -99,6 +99,8 @@ type Graph struct {
 	Nodes   []*Node
 	Repeats []int64 // how often each section runs
 	Values  int     // one more than the largest value ID
+	// Pipeline, unless nil, has some of the sections take turns.
+	Pipeline *Pipeline
 }
 
 // Renumber makes node and value IDs dense and ascending. Passes call it after changing Nodes.
@@ -115,7 +117,7 @@ func (g *Graph) Renumber() {
 
 // Clone returns a copy that passes may change freely.
 func (g *Graph) Clone() *Graph {
-	c := &Graph{Mesh: g.Mesh, Nodes: make([]*Node, len(g.Nodes)), Repeats: g.Repeats, Values: g.Values}
+	c := &Graph{Mesh: g.Mesh, Nodes: make([]*Node, len(g.Nodes)), Repeats: g.Repeats, Values: g.Values, Pipeline: g.Pipeline}
 	copies := make([]*Value, g.Values)
 	for i, n := range g.Nodes {
 		m := n.Copy()

@@ -18,18 +18,53 @@ type Job struct {
 	After string
 }
 
-// NewJob gathers programs into a job. Where they differ, no pass can see all the members of a
-// collective, so every collective becomes an effect.
+// NewJob gathers programs into a job, and marks the collectives that must be effects in it.
 func NewJob(mesh Mesh, programs []*Graph, assignment []int32) *Job {
 	if len(programs) == 1 {
 		return &Job{Mesh: mesh, Programs: programs}
 	}
+	j := &Job{Mesh: mesh, Programs: programs, Assignment: assignment}
+	unlike := j.UnlikeAxes()
 	for _, g := range programs {
 		for _, n := range g.Nodes {
-			n.Effect = n.Op.Class == Collective
+			n.Effect = n.impliedEffect(unlike)
 		}
 	}
-	return &Job{Mesh: mesh, Programs: programs, Assignment: assignment}
+	return j
+}
+
+// UnlikeAxes are the axes along which ranks may be at different places in their communication: those
+// that programs differ on, or all if some call names a rank. Along the rest, ranks mirror one another,
+// so a pass that moves a collective there moves it alike for all its members.
+func (j *Job) UnlikeAxes() (unlike Axes) {
+	if len(j.Programs) == 1 {
+		return nil
+	}
+	absolute := func(p Peer) bool { return !p.Relative() }
+	for _, g := range j.Programs {
+		for _, n := range g.Nodes {
+			if a := &n.Attrs; a.Group.Listed() || slices.ContainsFunc(a.To, absolute) || slices.ContainsFunc(a.From, absolute) {
+				return j.Mesh.All()
+			}
+		}
+	}
+	for i := range j.Mesh {
+		axis := Axes{j.Mesh.AxisPart(i)}
+		for rank, program := range j.Assignment {
+			if program != j.Assignment[axis.WithCoord(rank, 0)] {
+				unlike = unlike.Union(axis)
+				break
+			}
+		}
+	}
+	return unlike
+}
+
+// impliedEffect reports whether the node is communication whose peers may run other code, given the
+// axes along which ranks differ.
+func (n *Node) impliedEffect(unlike Axes) bool {
+	return n.Op.Class == Collective &&
+		(n.Transfers() || n.Op == Barrier || n.Attrs.Group.Listed() || len(n.Attrs.Group.Axes.Intersect(unlike)) > 0)
 }
 
 // ProgramOf is the index in Programs of the one that a rank runs.
@@ -50,6 +85,12 @@ func (j *Job) Ranks() [][]int {
 	return ranks
 }
 
+// A sharedTrace is what the builders of one job have in common.
+type sharedTrace struct {
+	cutting *cutting
+	agreed  map[*Node]bool // the sums that the stages that share a state have made together
+}
+
 // Trace runs a function once for each class of ranks that it can tell apart through
 // Builder.Position, and keeps the distinct programs.
 func Trace(mesh Mesh, f func(*Builder)) (*Job, error) {
@@ -58,13 +99,14 @@ func Trace(mesh Mesh, f func(*Builder)) (*Job, error) {
 	}
 	var programs []*Graph
 	var manual Axes
+	shared := &sharedTrace{agreed: map[*Node]bool{}}
 	assignment := slices.Repeat([]int32{-1}, mesh.Ranks())
 	for rank := range assignment {
 		if assignment[rank] >= 0 {
 			continue
 		}
 		b := NewBuilder(mesh)
-		b.rank = rank
+		b.rank, b.shared = rank, shared
 		if err := Catch(func() { f(b) }); err != nil {
 			if len(b.manual) > 0 {
 				err = fmt.Errorf("rank %d: %w", rank, err)
@@ -84,7 +126,7 @@ func Trace(mesh Mesh, f func(*Builder)) (*Job, error) {
 			assignment[unasked.WithCoord(rank, coord)] = int32(index)
 		}
 	}
-	if err := replicasAgree(programs, manual); err != nil {
+	if err := replicasAgree(programs, manual, shared.agreed); err != nil {
 		return nil, err
 	}
 	return NewJob(mesh, programs, assignment), nil
@@ -101,12 +143,12 @@ func (g *Graph) equal(h *Graph) bool {
 	return slices.Equal(g.Repeats, h.Repeats) && slices.EqualFunc(g.Nodes, h.Nodes, func(n, m *Node) bool {
 		return n.Context == m.Context && n.SameWork(m) &&
 			slices.EqualFunc(n.In, m.In, func(v, w *Value) bool { return v.ID == w.ID })
-	})
+	}) && g.Pipeline.equal(h.Pipeline)
 }
 
 // replicasAgree refuses state that is replicated over the axes that the trace branched on, but
 // that different branches update differently: the replicas would drift apart in silence.
-func replicasAgree(programs []*Graph, branched Axes) error {
+func replicasAgree(programs []*Graph, branched Axes, agreed map[*Node]bool) error {
 	if len(programs) == 1 {
 		return nil
 	}
@@ -120,7 +162,7 @@ func replicasAgree(programs []*Graph, branched Axes) error {
 			name := n.Attrs.Name
 			if other := first[name]; other == nil {
 				first[name] = n
-			} else if !sameOrigin(other, n, same) {
+			} else if !sameOrigin(other, n, same, agreed) {
 				return &Error{Pos: n.Pos, Message: fmt.Sprintf("update %q: the state is replicated over %s, but ranks there "+
 					"compute its new value differently; reduce the value, or declare the state per-rank",
 					name, g.Mesh.AxesName(branched))}
@@ -132,8 +174,8 @@ func replicasAgree(programs []*Graph, branched Axes) error {
 
 // sameOrigin reports whether two programs compute a value alike since the last collectives that
 // gave all their members one result.
-func sameOrigin(n, m *Node, known map[[2]*Node]bool) bool {
-	if known[[2]*Node{n, m}] {
+func sameOrigin(n, m *Node, known map[[2]*Node]bool, agreed map[*Node]bool) bool {
+	if known[[2]*Node{n, m}] || agreed[n] && agreed[m] {
 		return true
 	}
 	if !n.SameWork(m) {
@@ -141,7 +183,7 @@ func sameOrigin(n, m *Node, known map[[2]*Node]bool) bool {
 	}
 	known[[2]*Node{n, m}] = true
 	return n.Op == AllReduce || n.Op == AllGather || n.Op == Broadcast ||
-		slices.EqualFunc(n.In, m.In, func(v, w *Value) bool { return sameOrigin(v.Node, w.Node, known) })
+		slices.EqualFunc(n.In, m.In, func(v, w *Value) bool { return sameOrigin(v.Node, w.Node, known, agreed) })
 }
 
 // A JobRef is a job that only this module can look into. The public API wraps one.

@@ -83,7 +83,7 @@ func (b *Builder) claimName(n *Node) {
 		return
 	case name == "":
 		b.Fail("%s: it needs a name", n.Op.Name)
-	case b.graph.Repeats[b.Section] > 1 || b.loop.index != nil:
+	case b.graph.Loops(b.Section) || b.loop.index != nil:
 		b.Fail("%s %q: it must stand outside the loop", n.Op.Name, name)
 	case n.Op != Update:
 		if other := b.names[name]; other != nil {

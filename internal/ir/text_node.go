@@ -191,11 +191,11 @@ func (p *parser) apply(l *nodeLine) []*Value {
 
 func (p *parser) checkAccumulate(l *nodeLine) {
 	switch {
-	case !p.inRepeat():
+	case !p.inRepeat:
 		p.fail("accumulate: it must stand inside a repeat")
-	case len(l.in) > 0 && l.in[0].Node.Section == p.b.Section:
+	case len(l.in) > 0 && (l.in[0].Node.Section == p.b.Section || p.piped != nil && p.b.graph.Pipeline.Has(l.in[0].Node.Section)):
 		p.fail("accumulate: its first operand, the sum, must come from before the repeat")
-	case p.b.graph.Repeats[p.b.Section] == 1:
+	case !p.b.graph.Loops(p.b.Section):
 		l.op = Add
 	}
 }

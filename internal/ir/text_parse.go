@@ -50,8 +50,10 @@ type parser struct {
 	listed, distinctListed int
 
 	// The program being read.
-	b      *Builder
-	values map[string]*Value
+	b        *Builder
+	values   map[string]*Value
+	inRepeat bool // or in a pipeline
+	piped    *pipelineText
 }
 
 func (p *parser) job() *Job {
@@ -201,7 +203,9 @@ func (p *parser) program(more, block bool) {
 		p.statement()
 	}
 	switch {
-	case p.inRepeat():
+	case p.piped != nil:
+		p.fail(`a pipeline lacks its "}"`)
+	case p.inRepeat:
 		p.fail(`a repeat lacks its "}"`)
 	case block && !more:
 		p.fail(`a program lacks its "end"`)
@@ -211,25 +215,26 @@ func (p *parser) program(more, block bool) {
 	p.programs = append(p.programs, p.b.Finish())
 }
 
-// inRepeat relies on each brace beginning a section.
-func (p *parser) inRepeat() bool { return p.b.Section%2 == 1 }
-
 func (p *parser) statement() {
 	switch word := p.token(wordByte); {
 	case word == "context":
 		p.context()
 	case word == "repeat":
-		if p.inRepeat() {
+		if p.inRepeat {
 			p.fail("repeats do not nest")
 		}
 		p.limit(p.b.Section/2+1, maxRepeatBlocks, "repeats in a program")
 		p.b.BeginSection(p.integer("the count", 1, MaxRepeat))
 		p.expect('{')
+		p.inRepeat = true
+	case word == "pipeline":
+		p.pipeline()
+	case word == "section":
+		p.section()
+	case word == "call":
+		p.call()
 	case word == "" && p.accept('}'):
-		if !p.inRepeat() {
-			p.fail("there is no repeat to close")
-		}
-		p.b.BeginSection(1)
+		p.closeBlock()
 	case word == "end":
 		p.fail("there is no program block to end")
 	case word == "program":
@@ -241,6 +246,18 @@ func (p *parser) statement() {
 		p.node()
 	}
 	p.endLine()
+}
+
+func (p *parser) closeBlock() {
+	switch {
+	case !p.inRepeat:
+		p.fail("there is no repeat to close")
+	case p.piped != nil:
+		p.b.endPipeline()
+	default:
+		p.b.BeginSection(1)
+	}
+	p.inRepeat, p.piped = false, nil
 }
 
 // context replaces all that the following nodes inherit.

@@ -104,7 +104,7 @@ func TestTextProgramsByCoordinates(t *testing.T) {
 		end
 		program pp=1,dp=0
 		  %x: f32[4] = input name="x"
-		  all_reduce %x group=self
+		  all_reduce %x group=dp
 		end
 		program 4
 		end`)

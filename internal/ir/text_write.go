@@ -13,7 +13,7 @@ const textVersion = "1"
 
 // WriteText writes the job in the form that ParseJob reads; docs/graph-format.md describes it.
 func (j *Job) WriteText(w io.Writer) error {
-	p := &printer{out: bufio.NewWriterSize(w, 64<<10), job: j}
+	p := &printer{out: bufio.NewWriterSize(w, 64<<10), job: j, unlike: j.UnlikeAxes()}
 	p.add("lockstep graph ", textVersion).endLine()
 	p.add(strings.TrimSpace("mesh " + j.Mesh.String())).endLine()
 	if j.After != "" {
@@ -62,9 +62,10 @@ func (m Mesh) ranksName(ranks []int) string {
 
 // A printer builds one line at a time. Its writer keeps the first error until it is flushed.
 type printer struct {
-	out  *bufio.Writer
-	job  *Job
-	line []byte
+	out    *bufio.Writer
+	job    *Job
+	unlike Axes
+	line   []byte
 }
 
 func (p *printer) add(words ...string) *printer {
@@ -103,7 +104,14 @@ func (p *printer) graph(g *Graph, indent string) {
 	afterPlain := false // two plain sections in a row would read as one
 	for i, nodes := range g.Sections() {
 		block, inner := g.Repeats[i] != 1 || afterPlain, indent
-		if afterPlain = !block; block {
+		pipe, piped := g.Pipeline, g.Pipeline.Has(i)
+		if afterPlain = !block && !piped; piped {
+			if i == pipe.First {
+				p.pipelineHead(pipe, indent)
+			}
+			p.add(indent, "  section ", pipe.Names[i-pipe.First]).endLine()
+			inner += "    "
+		} else if block {
 			p.add(indent, "repeat ", strconv.FormatInt(g.Repeats[i], 10), " {").endLine()
 			inner += "  "
 		}
@@ -114,7 +122,9 @@ func (p *printer) graph(g *Graph, indent string) {
 			}
 			p.add(inner).node(n)
 		}
-		if block {
+		if piped && i+1 == pipe.End() {
+			p.pipelineTail(pipe, indent)
+		} else if block && !piped {
 			p.add(indent, "}").endLine()
 		}
 	}
@@ -158,7 +168,7 @@ func (p *printer) node(n *Node) {
 	for _, a := range n.Op.Attrs {
 		p.attribute(a.name, a.field(&n.Attrs))
 	}
-	switch implied := p.impliedEffect(n); {
+	switch implied := n.impliedEffect(p.unlike); {
 	case n.Effect && !implied:
 		p.add(" effect")
 	case !n.Effect && implied:
@@ -169,10 +179,4 @@ func (p *printer) node(n *Node) {
 	}
 	p.add(" at ").quoted(n.Pos)
 	p.endLine()
-}
-
-// impliedEffect is the Effect that the Builder and NewJob give a node.
-func (p *printer) impliedEffect(n *Node) bool {
-	return n.Op.Class == Collective &&
-		(len(p.job.Programs) > 1 || n.Transfers() || n.Op == Barrier || n.Attrs.Group.Listed())
 }

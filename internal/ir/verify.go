@@ -6,8 +6,8 @@ import (
 )
 
 // Verify checks what every pass must preserve: IDs are dense, values are defined before they are
-// used, sections are in order, only sums leave a loop, and each op's rule gives the local shapes
-// that its node has.
+// used, sections are in order, only sums leave a loop, a pipeline's calls follow its data, and
+// each op's rule gives the local shapes that its node has.
 func (g *Graph) Verify() error {
 	b := NewBuilder(g.Mesh)
 	return Catch(func() {
@@ -23,7 +23,7 @@ func (g *Graph) Verify() error {
 				if from.ID >= i || g.Nodes[from.ID] != from || !slices.Contains(from.Out, v) {
 					b.Fail("an operand is not defined before it")
 				}
-				if from.Section != section && g.Repeats[from.Section] > 1 && from.Op != Accumulate {
+				if !g.reachable(v, section) {
 					b.Fail("an operand comes from inside a loop")
 				}
 			}
@@ -34,6 +34,9 @@ func (g *Graph) Verify() error {
 				next++
 			}
 			b.checkLocal(n.Op, n.Attrs, typesOf(n.Out), n.In)
+		}
+		if err := g.checkCalls(); err != nil {
+			b.Fail("%v", err)
 		}
 	})
 }

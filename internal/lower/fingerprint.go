@@ -10,13 +10,19 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
+// digestChunk is how many bytes gather before they are hashed.
+const digestChunk = 16 << 10
+
 // Fingerprint identifies what every rank of the plan does. Source lines are no part of it.
 func (p *Plan) Fingerprint() string {
 	var d digest
+	hash := sha256.New()
 	d.text(p.Job.Mesh.String())
 	numbers(&d, p.Job.Assignment...)
 	for _, program := range p.Programs {
-		d.text(fmt.Sprint(program.Streams, program.Groups, program.Init, program.Schedule, program.ArenaBytes))
+		d.text(fmt.Sprint(program.Streams, program.Groups, program.ArenaBytes))
+		d.calls(program.Init)
+		d.calls(program.Schedule)
 		for _, t := range program.Tensors {
 			d.text(t.Name + " " + t.Op.Name + " " + p.Job.Mesh.Format(t.Type))
 			numbers(&d, t.Span.Offset)
@@ -27,12 +33,15 @@ func (p *Plan) Fingerprint() string {
 		}
 		for _, block := range program.Blocks {
 			for i := range block.Instrs {
-				d.instr(&block.Instrs[i])
+				if d.instr(&block.Instrs[i]); len(d) > digestChunk {
+					hash.Write(d)
+					d = d[:0]
+				}
 			}
 		}
 	}
-	sum := sha256.Sum256(d)
-	return hex.EncodeToString(sum[:8])
+	hash.Write(d)
+	return hex.EncodeToString(hash.Sum(nil)[:8])
 }
 
 // A digest is the bytes to be hashed. Every list in it starts with its length.
@@ -54,6 +63,14 @@ func (d *digest) floats(values ...float64) {
 	numbers(d, len(values))
 	for _, v := range values {
 		*d = binary.LittleEndian.AppendUint64(*d, math.Float64bits(v))
+	}
+}
+
+func (d *digest) calls(calls []Call) {
+	numbers(d, len(calls))
+	for _, c := range calls {
+		numbers(d, int64(c.Block), c.Times)
+		numbers(d, c.Slots...)
 	}
 }
 

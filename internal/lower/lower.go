@@ -61,15 +61,19 @@ func (l *lowering) run() (err error) {
 		return err
 	}
 	p.ArenaBytes, p.Peak = l.memory.place(), l.memory.peak()
+	l.memory.settleRings()
 	p.Key = Span{l.memory.key.offset, ir.I64.Size()}
 	l.describeEdges()
 
-	for i, nodes := range g.Sections() {
-		var instrs []Instr
-		for _, n := range nodes {
-			instrs = l.appendNode(instrs, n)
+	sections := g.Sections()
+	for i, nodes := range sections {
+		if !g.Pipeline.Has(i) {
+			p.Schedule = l.appendCall(p.Schedule, blockName(i, len(g.Repeats)), g.Repeats[i], l.launchesOf(nodes))
+		} else if i == g.Pipeline.First {
+			if err := l.lowerPipeline(sections); err != nil {
+				return err
+			}
 		}
-		p.Schedule = l.appendCall(p.Schedule, blockName(i, len(g.Repeats)), g.Repeats[i], instrs)
 	}
 	var copies []Instr
 	for _, n := range l.memory.lateSinks {
@@ -141,6 +145,13 @@ func (l *lowering) drawInstr(state *ir.Node) Instr {
 		In:   []Operand{dense(key.Offset, scalar), dense(key.End(), scalar)},
 		Out:  []Operand{l.operand(state.Out[0])},
 	}
+}
+
+func (l *lowering) launchesOf(nodes []*ir.Node) (instrs []Instr) {
+	for _, n := range nodes {
+		instrs = l.appendNode(instrs, n)
+	}
+	return instrs
 }
 
 func (l *lowering) appendNode(instrs []Instr, n *ir.Node) []Instr {

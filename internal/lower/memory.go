@@ -14,7 +14,9 @@ type buffer struct {
 	permanent   bool // it outlasts the step
 	joined      bool // a concatenation, in which its parts are values of their own
 	offset      int64
-	readUntil   int // the position up to which the readers met so far may still be at work
+	readUntil   int   // the position up to which the readers met so far may still be at work
+	sections    []int // of the pipeline that use it, its maker's first
+	ring        *ring // if it is all the slots of one
 }
 
 // A view is how a value lies in the memory of its base, in elements.
@@ -38,6 +40,8 @@ type memory struct {
 	lastReader []*ir.Node // by the ID of a base value
 	busyUntil  []int      // by node ID; see findBusySpells
 	sectionEnd []int
+	loopEnd    []int // by section
+	rings      []*ring
 	total      int64
 }
 
@@ -45,6 +49,7 @@ func planMemory(g *ir.Graph, streamOf []int) (*memory, error) {
 	m := &memory{
 		graph: g, views: make([]view, g.Values), bufferOf: make([]*buffer, g.Values), scratch: make([]*buffer, len(g.Nodes)),
 		named: map[string]*buffer{}, lastReader: make([]*ir.Node, g.Values), sectionEnd: make([]int, len(g.Repeats)),
+		loopEnd: g.LoopEnds(),
 	}
 	m.key = m.newBuffer(&ir.Node{Op: ir.Key}, nil, 2*ir.I64.Size())
 	m.key.permanent = true
@@ -66,6 +71,7 @@ func planMemory(g *ir.Graph, streamOf []int) (*memory, error) {
 				m.houseScratch(n, workspaces, streamOf[n.ID])
 			}
 		}
+		m.formRings()
 	})
 	for _, n := range m.lateSinks {
 		if b := m.bufferOf[n.In[0].Base().ID]; b != nil {
@@ -194,7 +200,7 @@ func (m *memory) mayOverwrite(n *ir.Node, out, base *ir.Value) bool {
 }
 
 func (m *memory) houseResults(n *ir.Node) {
-	repeats := m.graph.Repeats[n.Section] > 1
+	repeats := m.graph.Loops(n.Section)
 	var taken []*buffer
 	for _, out := range n.Out {
 		for _, v := range n.In {
@@ -204,6 +210,9 @@ func (m *memory) houseResults(n *ir.Node) {
 			dies := !repeats || base.Node.Section == n.Section && base.Node.Op != ir.Accumulate
 			if n.Op == ir.Accumulate {
 				dies = v == n.In[0]
+			} else if m.graph.Carries(v, n.Section) {
+				// The sections of a pipeline do not run in the order of their nodes.
+				dies = !slices.ContainsFunc(b.sections, func(s int) bool { return s != n.Section && s != base.Node.Section })
 			}
 			if dies && m.bufferOf[out.ID] == nil && !b.permanent && !b.joined && m.lastReader[base.ID] == n && b.readUntil < n.ID &&
 				!slices.Contains(taken, b) && m.mayOverwrite(n, out, base) {
@@ -218,6 +227,7 @@ func (m *memory) houseResults(n *ir.Node) {
 		}
 		b := m.bufferOf[out.ID]
 		b.last = max(b.last, m.busyUntil[n.ID])
+		m.touch(b, n)
 	}
 	for _, v := range n.In {
 		b, until := m.bufferOf[v.Base().ID], m.busyUntil[n.ID]
@@ -225,9 +235,10 @@ func (m *memory) houseResults(n *ir.Node) {
 			b.readUntil = max(b.readUntil, until)
 		}
 		if repeats && v.Base().Node.Section != n.Section {
-			until = m.sectionEnd[n.Section]
+			until = m.loopEnd[n.Section]
 		}
 		b.last = max(b.last, until)
+		m.touch(b, n)
 	}
 }
 
@@ -266,8 +277,14 @@ func (m *memory) peak() []Resident {
 	}
 	var residents []Resident
 	for _, b := range m.buffers {
-		if b.permanent || b.first <= at && at <= b.last {
+		switch {
+		case !b.permanent && (at < b.first || at > b.last):
+		case b.ring == nil:
 			residents = append(residents, b.Resident)
+		default:
+			for _, member := range b.ring.members {
+				residents = append(residents, Resident{member.Node, member.Value, member.Bytes * int64(b.ring.slots)})
+			}
 		}
 	}
 	return residents

@@ -16,8 +16,15 @@ type Plan struct {
 	Programs []*Program // indexed like Job.Programs
 }
 
-// ProgramOf is the program that a rank runs.
-func (p *Plan) ProgramOf(rank int) *Program { return p.Programs[p.Job.ProgramOf(rank)] }
+// ProgramOf is the program that a rank runs, as backends take it: no call has Slots, so every address
+// in a block is final. What runs on shapes alone reads Programs, which need no block for each slot.
+func (p *Plan) ProgramOf(rank int) *Program {
+	program := p.Programs[p.Job.ProgramOf(rank)]
+	if program.binding != nil {
+		return program.binding()
+	}
+	return program
+}
 
 // A Program is all that one rank does.
 type Program struct {
@@ -38,6 +45,8 @@ type Program struct {
 	Key        Span // of the i64 that ir.Key reads
 	// Peak lists what the arena holds when it is fullest.
 	Peak []Resident
+
+	binding func() *Program // nil unless calls have Slots
 }
 
 // A Resident is a buffer, known by the node that first writes or names it.
@@ -51,6 +60,8 @@ type Resident struct {
 type Call struct {
 	Block int
 	Times int64
+	// Slots are where the block's Slots lie in this call. They overlap nothing else that it touches.
+	Slots []int64
 }
 
 // A Block is a list of instructions in launch order. Every other stream in it first waits for the
@@ -59,6 +70,8 @@ type Call struct {
 type Block struct {
 	Name   string
 	Instrs []Instr
+	// Slots hold what a pipeline keeps for one micro-batch, as the block's first call has them.
+	Slots []Span
 }
 
 // A Kind is a kind of instruction.

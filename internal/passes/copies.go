@@ -1,12 +1,15 @@
 package passes
 
-import "github.com/lockstep-ml/lockstep/internal/ir"
+import (
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
 
 // insertCopies makes dense copies of the views that a kernel cannot read as they are, and of the
 // values that lowering must have to itself: a loop's sum, and state that is handed on.
 func insertCopies(g *ir.Graph, _ *Config) {
-	g.Nodes = ownSums(g)
-	g.Renumber()
+	ownSums(g)
 	strides := make([][]int64, g.Values)
 	type use struct {
 		value   *ir.Value
@@ -43,10 +46,14 @@ func insertCopies(g *ir.Graph, _ *Config) {
 
 // ownSums copies, at the end of the section before a loop, each starting sum that is not simply a
 // kernel's result that nothing else reads.
-func ownSums(g *ir.Graph) []*ir.Node {
-	readBy := readers(g)
-	var nodes []*ir.Node
-	for section, members := range g.Sections() {
+func ownSums(g *ir.Graph) {
+	readBy, sections := readers(g), g.Sections()
+	for section, members := range sections {
+		var copies []*ir.Node
+		before := section - 1
+		if g.Pipeline.Has(section) {
+			before = g.Pipeline.First - 1
+		}
 		for _, n := range members {
 			if n.Op != ir.Accumulate {
 				continue
@@ -60,11 +67,14 @@ func ownSums(g *ir.Graph) []*ir.Node {
 				len(readBy[sum.ID]) == 1 && n.In[1].Base() != sum {
 				continue
 			}
-			context := ir.Context{Pos: n.Pos, Section: section - 1}
+			context := ir.Context{Pos: n.Pos, Section: before}
 			copied := ir.NewNode(ir.Cast, ir.Attrs{DType: sum.Type.DType}, context, []*ir.Value{n.In[0]}, n.In[0].Type)
-			nodes, n.In[0] = append(nodes, copied), copied.Out[0]
+			copies, n.In[0] = append(copies, copied), copied.Out[0]
 		}
-		nodes = append(nodes, members...)
+		if copies != nil {
+			sections[before] = slices.Concat(sections[before], copies)
+		}
 	}
-	return nodes
+	g.Nodes = slices.Concat(sections...)
+	g.Renumber()
 }

@@ -1,6 +1,7 @@
 package passes
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
@@ -19,10 +20,7 @@ func LivePeak(g *ir.Graph) int64 { return slices.Max(append(newLiveness(g).at, 0
 
 func newLiveness(g *ir.Graph) *liveness {
 	l := &liveness{bytes: make([]int64, g.Values), dies: make([]int, g.Values), at: make([]int64, len(g.Nodes))}
-	sectionEnd := make([]int, len(g.Repeats))
-	for _, n := range g.Nodes {
-		sectionEnd[n.Section] = n.ID
-	}
+	loopEnd := g.LoopEnds()
 	var live int64
 	for _, n := range g.Nodes {
 		for _, v := range n.Out {
@@ -40,11 +38,12 @@ func newLiveness(g *ir.Graph) *liveness {
 				fallthrough
 			case n.Op == ir.Update: // written straight into the named tensor
 				l.bytes[base.ID] = 0
-			case g.Repeats[n.Section] > 1 && base.Node.Section != n.Section && (n.Op != ir.Accumulate || i > 0):
-				l.dies[base.ID] = sectionEnd[n.Section]
+			case g.Loops(n.Section) && base.Node.Section != n.Section && (n.Op != ir.Accumulate || i > 0):
+				l.dies[base.ID] = loopEnd[n.Section]
 			}
 		}
 	}
+	inSlots := l.takeSlots(g)
 	freed := make([]int64, len(g.Nodes))
 	for _, n := range g.Nodes {
 		var made int64
@@ -56,9 +55,41 @@ func newLiveness(g *ir.Graph) *liveness {
 		if l.at[n.ID] = live; n.Op.Overwrites != nil && (n.Op != ir.MatMul || n.Attrs.Addend) {
 			l.at[n.ID] -= min(made, freed[n.ID])
 		}
-		live -= freed[n.ID]
+		if live -= freed[n.ID]; g.Pipeline.Has(n.Section) {
+			l.at[n.ID] += inSlots
+		}
 	}
 	return l
+}
+
+// takeSlots returns what a pipeline holds throughout for its micro-batches in flight. The values that
+// pass between its sections lie there, so their nodes allocate nothing.
+func (l *liveness) takeSlots(g *ir.Graph) (bytes int64) {
+	if g.Pipeline == nil {
+		return 0
+	}
+	readIn := make([][]int, g.Values)
+	for _, n := range g.Nodes {
+		for _, v := range n.In {
+			if id := v.Base().ID; n.Launches() && g.Carries(v, n.Section) && !slices.Contains(readIn[id], n.Section) {
+				readIn[id] = append(readIn[id], n.Section)
+			}
+		}
+	}
+	inFlight := map[string]int64{}
+	for _, n := range g.Nodes {
+		for _, v := range n.Out {
+			if readIn[v.ID] == nil {
+				continue
+			}
+			key := fmt.Sprint(n.Section, readIn[v.ID])
+			if inFlight[key] == 0 {
+				inFlight[key] = int64(g.Pipeline.InFlight(n.Section, readIn[v.ID]))
+			}
+			bytes, l.bytes[v.ID] = bytes+inFlight[key]*l.bytes[v.ID], 0
+		}
+	}
+	return bytes
 }
 
 func (l *liveness) allocates(n *ir.Node) (bytes int64) {

@@ -105,8 +105,12 @@ func (m *merger) stack(like *ir.Node, weights []*ir.Value) *ir.Value {
 	}
 	known := m.stacks[bases[0]]
 	if known == nil || !slices.Equal(known.Node.In, bases) ||
-		known.Node.Section != like.Section && (known.Node.Section > like.Section || m.graph.Repeats[known.Node.Section] > 1) {
+		known.Node.Section != like.Section && (known.Node.Section > like.Section || m.graph.Loops(known.Node.Section)) {
 		known = m.concat(like, 0, bases)
+		// No trip of a pipeline comes before the others, so what they can share is made ahead of them all.
+		if p := m.graph.Pipeline; p.Has(like.Section) && !slices.ContainsFunc(bases, func(w *ir.Value) bool { return p.Has(w.Node.Section) }) {
+			known.Node.Context = ir.Context{Pos: like.Pos, Section: p.First - 1}
+		}
 		m.stacks[bases[0]] = known
 	}
 	return known

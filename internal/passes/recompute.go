@@ -50,12 +50,13 @@ func recompute(g *ir.Graph, c *Config) {
 	edit(g, func(e *editor, user *ir.Node) bool {
 		var remake func(v *ir.Value) *ir.Value
 		remake = func(v *ir.Value) *ir.Value {
-			if base := v.Base(); !dropped[base.ID] || base.Node.Section != user.Section || base.Node.Trip != user.Trip {
+			base := v.Base()
+			if !dropped[base.ID] || base.Node.Section != user.Section && !g.Carries(v, user.Section) || base.Node.Trip != user.Trip {
 				return v
 			}
 			if copies[v.ID] == nil {
 				n := v.Node.Copy()
-				n.Stage = ir.Recompute
+				n.Stage, n.Section = ir.Recompute, user.Section
 				for i := range n.In {
 					n.In[i] = remake(n.In[i])
 				}
@@ -107,8 +108,8 @@ func droppedValues(g *ir.Graph, r Recompute) []bool {
 		for _, v := range n.Out {
 			leavesLayer := slices.ContainsFunc(readBy[v.ID], func(m *ir.Node) bool { return m.Stage == ir.Forward && unit(m) != layer })
 			if n.Transient {
-				// After the last layer, the backward pass needs it again at once.
-				dropped[v.ID] = !layered || n.ID <= last
+				// After the last layer, the backward pass needs it again at once, unless in a pipeline.
+				dropped[v.ID] = !layered || n.ID <= last || g.Pipeline.Has(n.Section)
 			} else {
 				dropped[v.ID] = !leavesLayer && mode.drops(n, core, matMuls) || freeToRemake(n, readBy)
 			}

@@ -17,9 +17,12 @@ func Job(job *ir.Job) error { return jobWithin(job, maxSteps) }
 func jobWithin(job *ir.Job, steps int64) error {
 	scripts := make([]script, len(job.Programs))
 	for i, g := range job.Programs {
-		for s, nodes := range g.Sections() {
-			scripts[i] = scripts[i].then(nodeCalls(nodes), g.Repeats[s])
-		}
+		calls := mapped(g.Sections(), nodeCalls)
+		g.EachCall(func(sections []int, times int64) {
+			for _, s := range sections {
+				scripts[i] = scripts[i].then(calls[s], times)
+			}
+		})
 	}
 	return play(job, scripts, steps)
 }

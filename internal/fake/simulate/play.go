@@ -137,6 +137,8 @@ func (s *play) whyExposed(i int) string {
 	switch {
 	case l.instr.Stream == lower.ComputeStream:
 		return "it runs on the compute stream: overlap is off, or it is pinned there"
+	case l.instr.Node.Transfers() && l.instr.Node.Trip > 0 && !slices.ContainsFunc(s.launches[:i], isWork):
+		return "the schedule has no other work for the stage until this has arrived or left"
 	case !slices.ContainsFunc(s.launches[:i], isWork):
 		return "no matmul comes before it to run beside"
 	case !slices.ContainsFunc(s.launches[i:], func(o launch) bool { return isWork(o) && o.start >= l.end }):

@@ -1,4 +1,4 @@
-// Package simulate plays a Program on the cost model, stream by stream.
+// Package simulate plays a plan on the cost model, stream by stream.
 package simulate
 
 import (
@@ -10,9 +10,11 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/lower"
 )
 
-// A Step is what one step takes on one rank whose peers keep pace with it.
+// A Step is what one step takes on the ranks of one program.
 type Step struct {
-	Seconds float64
+	// Seconds is the whole job's step. BubbleSeconds is the part of it in which these ranks wait for
+	// those of other programs, or have finished before them.
+	Seconds, BubbleSeconds float64
 	// CommSeconds sums the collectives' durations; ExposedSeconds is how long compute waits for them.
 	CommSeconds, ExposedSeconds float64
 	// Flops is the arithmetic of matmuls and attention, without what is recomputed.
@@ -36,18 +38,43 @@ type Exposure struct {
 	Seconds float64
 }
 
-// Program plays one step.
-func Program(p *lower.Program, mesh ir.Mesh, pricer *cost.Pricer) Step {
-	var step Step
+// Plan plays one step, and returns each program's view of it. Each block is played once, as if its peers
+// were always ready; then the programs are played together, to find where they are not.
+func Plan(plan *lower.Plan, target cost.Target) []Step {
+	count := len(plan.Programs)
+	steps, plays := make([]Step, count), make([][]*play, count)
+	for i, ranks := range plan.Job.Ranks() {
+		steps[i], plays[i] = alone(plan.Programs[i], plan.Job.Mesh, target.Pricer(ranks[0]))
+	}
+	if count == 1 {
+		return steps
+	}
+	end := together(plan, plays)
+	for i := range steps {
+		steps[i].Seconds, steps[i].BubbleSeconds = end, max(end-steps[i].Seconds, 0)
+	}
+	return steps
+}
+
+// alone plays the step of a rank whose peers keep pace with it. It also returns the plays, by block.
+func alone(p *lower.Program, mesh ir.Mesh, pricer *cost.Pricer) (step Step, plays []*play) {
 	type cause struct {
 		pos, group, because string
 		op                  *ir.Op
 		stage               ir.Stage
 	}
 	exposures := map[cause]int{}
+	runs := make([]int64, len(p.Blocks))
 	for _, call := range p.Schedule {
-		times := float64(call.Times)
-		play := newPlay(p, p.Blocks[call.Block].Instrs, pricer)
+		runs[call.Block] += call.Times
+	}
+	plays = make([]*play, len(p.Blocks))
+	for block, count := range runs {
+		if count == 0 {
+			continue
+		}
+		times, play := float64(count), newPlay(p, p.Blocks[block].Instrs, pricer)
+		plays[block] = play
 		step.Seconds += times * play.run()
 		for i, l := range play.launches {
 			n := l.instr.Node
@@ -57,7 +84,7 @@ func Program(p *lower.Program, mesh ir.Mesh, pricer *cost.Pricer) Step {
 				}
 				continue
 			}
-			step.count(n, mesh, call.Times)
+			step.count(n, mesh, count)
 			step.CommSeconds += times * (l.end - l.start)
 			if l.exposed == 0 {
 				continue
@@ -68,12 +95,12 @@ func Program(p *lower.Program, mesh ir.Mesh, pricer *cost.Pricer) Step {
 				step.Exposures = append(step.Exposures, Exposure{Node: n, Group: key.group, Because: key.because})
 			}
 			e := &step.Exposures[exposures[key]]
-			e.Count, e.Seconds = e.Count+call.Times, e.Seconds+times*l.exposed
+			e.Count, e.Seconds = e.Count+count, e.Seconds+times*l.exposed
 			step.ExposedSeconds += times * l.exposed
 		}
 	}
 	slices.SortStableFunc(step.Exposures, func(a, b Exposure) int { return cmp.Compare(b.Seconds, a.Seconds) })
-	return step
+	return step, plays
 }
 
 func groupName(n *ir.Node, mesh ir.Mesh) string {

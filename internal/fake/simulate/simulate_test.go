@@ -32,7 +32,7 @@ func play(t *testing.T, text string) simulate.Step {
 	job.After = names[len(names)-1]
 	plan, err := compile.Job(job, compile.Options{})
 	require.NoError(t, err)
-	return simulate.Program(plan.Programs[0], job.Mesh, target.Pricer(0))
+	return simulate.Plan(plan, target)[0]
 }
 
 func matMul(t *testing.T) float64 { return play(t, "%y = matmul %x %x").Seconds }
@@ -88,4 +88,34 @@ func TestTrafficCountsTheLargerBuffer(t *testing.T) {
 		{Op: "all_gather", Group: "tp", Count: 1, Bytes: 2 * bytes}, {Op: "reduce_scatter", Group: "dp", Count: 1, Bytes: bytes},
 		{Op: "send", Group: "dp", Count: 1, Bytes: bytes}, {Op: "recv", Group: "dp", Count: 1, Bytes: bytes},
 	}, step.Traffic)
+}
+
+func TestAReceiveWaitsForItsSender(t *testing.T) {
+	job, err := ir.ParseJob("test", []byte(`lockstep graph 1
+		mesh pp=3,tp=2
+		program pp=0
+		  %x: bf16[8192, 8192] = input name="x"
+		  %y = matmul %x %x
+		  send %y to=pp+1
+		end
+		program pp=1
+		  %x: bf16[8192, 8192] = recv from=pp-1
+		  %y = matmul %x %x
+		  %z = matmul %y %y
+		  send %z to=pp+1
+		end
+		program pp=2
+		  %x: bf16[8192, 8192] = recv from=pp-1
+		  output %x name="y"
+		end`))
+	require.NoError(t, err)
+	plan, err := compile.Job(job, compile.Options{})
+	require.NoError(t, err)
+	steps := simulate.Plan(plan, target)
+	transfer := steps[0].CommSeconds
+	for stage, bubble := range []float64{2*matMul(t) + transfer, matMul(t), 3*matMul(t) + transfer} {
+		require.InEpsilon(t, 3*matMul(t)+2*transfer, steps[stage].Seconds, 1e-9)
+		require.InEpsilon(t, bubble, steps[stage].BubbleSeconds, 1e-9)
+		require.InEpsilon(t, steps[stage].CommSeconds, steps[stage].ExposedSeconds, 1e-9)
+	}
 }

@@ -30,6 +30,7 @@ func (s *Session) Type(name string) (ir.Type, error) {
 	return t, err
 }
 
+// holders are those among the given ranks that have a tensor. There may be none, if other ranks have it.
 func (s *Session) holders(name string, among []int) (ranks []int, t ir.Type, err error) {
 	if s.failure != nil {
 		return nil, t, s.failure
@@ -44,10 +45,15 @@ func (s *Session) holders(name string, among []int) (ranks []int, t ir.Type, err
 		}
 		ranks, t = append(ranks, rank), own.Type
 	}
-	if len(ranks) == 0 {
-		return nil, t, fmt.Errorf("there is no input, state or output named %q", name)
+	if len(ranks) > 0 {
+		return ranks, t, nil
 	}
-	return ranks, t, nil
+	for _, byName := range s.tensors {
+		if other := byName[name]; other != nil {
+			return nil, other.Type, nil
+		}
+	}
+	return nil, t, fmt.Errorf("there is no input, state or output named %q", name)
 }
 
 // SetOn writes the memory that one rank holds of an input or a state, padding included.
@@ -153,7 +159,7 @@ func (s *Session) Get(name string) ([]byte, error) {
 		if s.ranks[rank] != nil {
 			return s.GetOn(rank, name)
 		}
-		if here, t, err := s.holders(name, s.order); err == nil && len(t.Spread()) == 0 {
+		if here, t, err := s.holders(name, s.order); err == nil && len(here) > 0 && len(t.Spread()) == 0 {
 			return s.GetOn(here[0], name)
 		}
 		return nil, fmt.Errorf("other processes hold part of %q; collect it", name)

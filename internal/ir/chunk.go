@@ -1,0 +1,162 @@
+package ir
+
+import (
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/pipeline"
+)
+
+// A chunkTrace traces the sections of one chunk of a pipeline stage. Its transfers all stand outside the
+// stretch that gradients are taken of, so that the schedule alone decides when they happen.
+type chunkTrace struct {
+	*PipelineStage
+	chunk int
+	pos   string // of the call that traces the pipeline
+	loss  *Value // summed, if this is the last chunk
+}
+
+func (c *chunkTrace) isLast() bool { return c.chunk == c.shape.Chunks()-1 }
+
+func (c *chunkTrace) trace(backprop Backprop) []*Value {
+	b := c.b
+	first, end := c.bounds[c.chunk], c.bounds[c.chunk+1]
+	in := c.receive(pipeline.ReceiveInput, -1, c.parts[first].in)
+	var seeds []*Value
+	if !c.isLast() {
+		seeds = c.receive(pipeline.ReceiveGradient, +1, slices.DeleteFunc(slices.Clone(c.parts[end].in), notFloat))
+	}
+
+	c.begin(pipeline.Forward)
+	start := len(b.graph.Nodes)
+	// The counter runs ahead of the backward pass, which gets a copy of its own micro-batch's number.
+	counter := b.Apply(Accumulate, Attrs{}, c.startSum(Type{DType: I64}), b.Scalar(I64, 1))
+	b.loop.index = b.Apply(Sub, Attrs{}, counter, b.Scalar(I64, 1))
+	out := in
+	for _, part := range c.model[first:end] {
+		out = slices.Clone(part(b.loop.index, slices.Clone(out)))
+		b.Pos = c.pos
+		for i, v := range out {
+			out[i] = b.Resolve(v, "the end of a part needs")
+		}
+	}
+	if c.isLast() {
+		if len(out) != 1 || len(out[0].Type.Shape) != 0 || notFloat(out[0].Type) {
+			b.Fail("pipeline: the last part must return the loss alone, a floating-point scalar")
+		}
+		c.loss, seeds = c.sum(out[0]), []*Value{nil}
+	} else if !slices.EqualFunc(typesOf(out), c.parts[end].in, Type.Equal) {
+		b.Fail("pipeline: part %d gives results of other types each time that it is traced", end-1)
+	}
+	forward := b.graph.Nodes[start:]
+	if !c.isLast() {
+		c.send(pipeline.SendOutput, +1, out)
+	}
+
+	c.begin(pipeline.Backward)
+	start = len(b.graph.Nodes)
+	sums, inGrads := c.backward(backprop, forward, floats(in), floats(out), seeds)
+	backward := b.graph.Nodes[start:]
+	c.send(pipeline.SendGradient, -1, inGrads)
+	if c.shape.Defers(c.chunk) {
+		c.deferWeights(backward, inGrads)
+	}
+	return sums
+}
+
+func notFloat(t Type) bool { return !t.DType.IsFloat() }
+
+func floats(values []*Value) []*Value {
+	return slices.DeleteFunc(slices.Clone(values), func(v *Value) bool { return notFloat(v.Type) })
+}
+
+func (c *chunkTrace) backward(backprop Backprop, forward []*Node, in, out, seeds []*Value) (sums, inGrads []*Value) {
+	b, calls := c.b, 0
+	terms := backprop(func(wrt []*Value) []*Value {
+		if calls++; calls > 1 {
+			b.Fail("pipeline: grad is called twice for one chunk; ask for all its gradients at once")
+		}
+		b.gradStart = forward[0].ID
+		// What the chunk reads from before the pipeline is on the way to the states; other chunks are not.
+		prologue := slices.Clone(b.graph.Nodes[:b.gradStart])
+		prologue = slices.DeleteFunc(prologue, func(n *Node) bool { return b.graph.Pipeline.Has(n.Section) })
+		grads := b.pullBack(append(prologue, forward...), out, seeds, slices.Concat(in, wrt))
+		within := b.Context
+		b.Pos, b.Stage = c.pos, Backward
+		for i, x := range in {
+			inGrads = append(inGrads, b.reshard(grads[i], x.Type, "the stage before needs"))
+		}
+		b.Context = within
+		return grads[len(in):]
+	})
+	if b.Pos = c.pos; calls == 0 {
+		b.Fail("pipeline: grad must be called for each chunk")
+	}
+	for _, term := range terms {
+		sums = append(sums, c.sum(term))
+	}
+	return sums, inGrads
+}
+
+// deferWeights moves to a section of its own all of the backward pass that the stage before does not
+// wait for. Communication that peers count on keeps its order.
+func (c *chunkTrace) deferWeights(backward []*Node, inGrads []*Value) {
+	b := c.b
+	c.begin(pipeline.Weights)
+	urgent := make([]bool, len(b.graph.Nodes))
+	for _, v := range inGrads {
+		urgent[v.Node.ID] = true
+	}
+	for _, n := range slices.Backward(backward) {
+		if urgent[n.ID] || n.Effect {
+			for _, v := range n.In {
+				urgent[v.Node.ID] = true
+			}
+		} else if b.graph.Pipeline.Has(n.Section) {
+			n.Section = b.Section
+		}
+	}
+}
+
+func (c *chunkTrace) begin(kind pipeline.Kind) {
+	task := pipeline.Task{Kind: kind, Chunk: c.chunk}
+	c.sections[task], c.b.Stage = len(c.sections), Forward
+	if kind == pipeline.ReceiveGradient || kind == pipeline.SendGradient {
+		c.b.Stage = Backward
+	}
+	c.b.beginPipedSection(task.String(), int64(c.shape.MicroBatches))
+}
+
+func (c *chunkTrace) neighbours(offset, count int) []Peer {
+	return slices.Repeat([]Peer{{c.axis, offset}}, count)
+}
+
+const whyTransferred = "neighbouring parts of the model are on different stages"
+
+func (c *chunkTrace) receive(kind pipeline.Kind, from int, types []Type) []*Value {
+	if len(types) == 0 {
+		return nil
+	}
+	c.begin(kind)
+	return c.exchange(Attrs{From: c.neighbours(from, len(types))}, nil, types, whyTransferred)
+}
+
+func (c *chunkTrace) send(kind pipeline.Kind, to int, values []*Value) {
+	if len(values) > 0 {
+		c.begin(kind)
+		c.exchange(Attrs{To: c.neighbours(to, len(values))}, values, nil, whyTransferred)
+	}
+}
+
+// sum is the sum of a term over all trips.
+func (c *chunkTrace) sum(term *Value) *Value {
+	return c.b.Apply(Accumulate, Attrs{}, c.startSum(term.Type), term)
+}
+
+// startSum is zeros, made before the pipeline.
+func (c *chunkTrace) startSum(t Type) *Value {
+	b, within := c.b, c.b.Context
+	b.Context = Context{Pos: c.pos, Section: b.graph.Pipeline.First - 1}
+	zeros := b.Relabel(b.Full(t, 0), t)
+	b.Context = within
+	return zeros
+}
