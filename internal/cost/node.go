@@ -13,6 +13,8 @@ const (
 	streamingEfficiency = 0.85
 	// plainEfficiency is the share of their peak that f32 and f64 arithmetic sustain.
 	plainEfficiency = 0.7
+	// groupedEfficiency is what our grouped matmul sustains, as a share of what the library's plain one does.
+	groupedEfficiency = 0.5
 	// matMulTile is the edge of the output tile that one multiprocessor works on.
 	matMulTile = 128
 )
@@ -41,6 +43,8 @@ func (g GPU) sustainedFlops(n *ir.Node) float64 {
 		rate = g.F32Flops * plainEfficiency
 	case n.Op == ir.Attention || n.Op == ir.AttentionGrad:
 		rate = g.BF16Flops * g.AttentionEfficiency
+	case n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter:
+		rate *= groupedEfficiency
 	}
 	if n.Op == ir.MatMul {
 		// On average the last wave of tiles is half empty. Libraries split a long inner dimension to

@@ -19,8 +19,8 @@ const (
 
 // Config describes a decoder-only transformer.
 type Config struct {
-	// ModelType is gpt2 (learned positions, LayerNorm, a plain MLP), or llama, mistral, qwen2 or
-	// qwen3 (rotary positions, RMSNorm, a gated MLP).
+	// ModelType is gpt2 (learned positions, LayerNorm, a plain MLP), or llama, mistral, mixtral,
+	// qwen2, qwen3 or qwen3_moe (rotary positions, RMSNorm, a gated MLP).
 	ModelType string
 
 	// Heads × HeadSize need not equal Hidden. KVHeads divides Heads.
@@ -35,7 +35,10 @@ type Config struct {
 
 	RopeTheta     float64 // 0 for gpt2
 	RopeScaling   RopeScaling
-	SlidingWindow int64 // of every layer; 0 when none is in effect
+	SlidingWindow int64    // 0 when none is in effect
+	FullLayers    LayerSet // those that have no window all the same
+
+	Mixture Mixture
 
 	EmbedDropout, ResidualDropout, AttentionDropout float64
 
@@ -44,6 +47,25 @@ type Config struct {
 
 	source string // the JSON that this was parsed from, if any
 }
+
+// A Mixture replaces the MLP by experts, of which a router picks some for each token.
+type Mixture struct {
+	Experts, PerToken, FFN int64 // all 0 for a dense model
+	// Normalized scales the weights of a token's experts to sum to 1.
+	Normalized bool
+	// BalanceLoss weighs the router's auxiliary loss. As in transformers, it is 0 unless
+	// output_router_logits is set.
+	BalanceLoss float64
+	DenseLayers LayerSet // those that keep their plain MLP
+}
+
+// A LayerSet is a set of layer numbers.
+type LayerSet [MaxLayers / 64]uint64
+
+// Has reports whether the layer is in the set.
+func (s LayerSet) Has(layer int64) bool { return s[layer/64]>>(layer%64)&1 != 0 }
+
+func (s *LayerSet) add(layer int64) { s[layer/64] |= 1 << (layer % 64) }
 
 // Activation is the MLP's nonlinearity.
 type Activation int

@@ -102,7 +102,7 @@ func (c Config) members() object {
 	if c.SlidingWindow > 0 {
 		members["sliding_window"] = whole(c.SlidingWindow)
 	}
-	if c.ModelType != "mistral" {
+	if strings.HasPrefix(c.ModelType, "qwen") {
 		members["use_sliding_window"] = strconv.FormatBool(c.SlidingWindow > 0)
 		members["max_window_layers"] = "0"
 	}
@@ -144,11 +144,18 @@ func (c Config) plainMembers() object {
 		"rms_norm_eps":            decimal(c.NormEps),
 		"attention_dropout":       decimal(c.AttentionDropout),
 	})
-	if c.ModelType == "llama" || c.ModelType == "qwen3" {
+	if c.ModelType == "llama" || strings.HasPrefix(c.ModelType, "qwen3") {
 		members["attention_bias"] = strconv.FormatBool(c.QKVBias)
 	}
 	if c.ModelType == "llama" {
 		members["mlp_bias"] = strconv.FormatBool(c.MLPBias)
+	}
+	if m := c.Mixture; m.Experts > 0 {
+		members["num_local_experts"], members["num_experts_per_tok"] = whole(m.Experts), whole(m.PerToken)
+	}
+	if m := c.Mixture; c.ModelType == "qwen3_moe" {
+		members["num_experts"], members["moe_intermediate_size"] = whole(m.Experts), whole(m.FFN)
+		members["norm_topk_prob"] = strconv.FormatBool(m.Normalized)
 	}
 	return members
 }

@@ -1,14 +1,17 @@
 package hfconfig
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"slices"
 )
 
 // classDefaults holds the values of a transformers class for keys that a file leaves out.
-// Zero means that the class derives the value.
-type classDefaults struct{ positions, kvHeads, headSize int64 }
+// Zero means that the class derives the value, or has Llama's.
+type classDefaults struct {
+	positions, kvHeads, headSize int64
+	normEps, ropeTheta           float64
+}
 
 func readLlama(f fields) Config {
 	c := readLlamaLike(f, classDefaults{positions: 2048})
@@ -20,14 +23,14 @@ func readLlama(f fields) Config {
 
 func readMistral(f fields) Config {
 	c := readLlamaLike(f, classDefaults{positions: 131072, kvHeads: 8})
-	c.SlidingWindow = readWindow(f, c, 0)
+	readWindow(f, &c, defaultWindow, 0)
 	return c
 }
 
 func readQwen2(f fields) Config {
 	c := readLlamaLike(f, classDefaults{positions: 32768, kvHeads: 32})
 	c.QKVBias = true
-	c.SlidingWindow = readQwenWindow(f, c)
+	readQwenWindow(f, &c)
 	return c
 }
 
@@ -36,7 +39,7 @@ func readQwen3(f fields) Config {
 	c.QKVBias = f.flag("attention_bias", false)
 	c.OutBias = c.QKVBias
 	c.QKNorm = true
-	c.SlidingWindow = readQwenWindow(f, c)
+	readQwenWindow(f, &c)
 	return c
 }
 
@@ -51,7 +54,7 @@ func readLlamaLike(f fields, defaults classDefaults) Config {
 		Positions: f.sizeOr("max_position_embeddings", defaults.positions),
 
 		Tied:             f.flag("tie_word_embeddings", false),
-		NormEps:          f.nonNegative("rms_norm_eps", 1e-6),
+		NormEps:          f.nonNegative("rms_norm_eps", cmp.Or(defaults.normEps, 1e-6)),
 		Activation:       readActivation(f, "hidden_act", SiLU),
 		AttentionDropout: f.dropout("attention_dropout", 0),
 	}
@@ -68,7 +71,7 @@ func readLlamaLike(f fields, defaults classDefaults) Config {
 	case c.Heads*c.HeadSize > MaxSize:
 		f.fail(fmt.Errorf("num_attention_heads × head_dim is %d; the limit is %d", c.Heads*c.HeadSize, MaxSize))
 	}
-	c.RopeTheta, c.RopeScaling = readRope(f, c.Positions)
+	c.RopeTheta, c.RopeScaling = readRope(f, c.Positions, cmp.Or(defaults.ropeTheta, 10000))
 	return c
 }
 
@@ -82,39 +85,39 @@ func derivedSize(f fields, key string, derived, classDefault int64) int64 {
 }
 
 const (
-	fullLayer    = "full_attention"
-	slidingLayer = "sliding_attention"
+	fullLayer     = "full_attention"
+	slidingLayer  = "sliding_attention"
+	defaultWindow = 4096
 )
 
-func readQwenWindow(f fields, c Config) int64 {
-	if !f.flag("use_sliding_window", false) {
-		return 0
+func readQwenWindow(f fields, c *Config) {
+	if f.flag("use_sliding_window", false) {
+		readWindow(f, c, defaultWindow, f.integer("max_window_layers", 28, 0, MaxSize))
 	}
-	return readWindow(f, c, f.integer("max_window_layers", 28, 0, MaxSize))
 }
 
-// readWindow returns the sliding window that all layers share. Unless layer_types says otherwise,
-// the first fullLayers attend to everything.
-func readWindow(f fields, c Config, fullLayers int64) int64 {
-	window := f.integer("sliding_window", 0, 0, MaxSize)
+// readWindow reads the sliding window. Unless layer_types says otherwise, the first fullLayers attend
+// to everything.
+func readWindow(f fields, c *Config, fallback, fullLayers int64) {
+	window, kinds := f.integer("sliding_window", 0, 0, MaxSize), f.texts("layer_types")
 	if f.absent("sliding_window") {
-		window = 4096
+		window = fallback
 	}
-	someFull, someSliding := fullLayers > 0, fullLayers < c.Layers
-	if kinds := f.texts("layer_types"); len(kinds) > 0 {
-		someFull, someSliding = slices.Contains(kinds, fullLayer), slices.Contains(kinds, slidingLayer)
-		if slices.ContainsFunc(kinds, func(kind string) bool { return kind != fullLayer && kind != slidingLayer }) {
-			f.unsupported("layer_types", fullLayer+", "+slidingLayer)
+	if slices.ContainsFunc(kinds, func(kind string) bool { return kind != fullLayer && kind != slidingLayer }) {
+		f.unsupported("layer_types", fullLayer+", "+slidingLayer)
+	} else if len(kinds) > 0 && int64(len(kinds)) != c.Layers {
+		f.fail(fmt.Errorf("layer_types has %d entries for %d layers", len(kinds), c.Layers))
+		return
+	}
+	var full LayerSet
+	for layer := range c.Layers {
+		if len(kinds) > 0 && kinds[layer] == fullLayer || len(kinds) == 0 && layer < fullLayers {
+			full.add(layer)
+		} else {
+			c.SlidingWindow = window
 		}
 	}
-	switch {
-	case window == 0 || !someSliding:
-		return 0
-	case !someFull:
-		return window
-	case window < c.Positions:
-		f.fail(errors.New("a sliding_window on only some layers (by layer_types or max_window_layers) is not supported; " +
-			"supported: on every layer, or on none"))
+	if c.SlidingWindow > 0 {
+		c.FullLayers = full
 	}
-	return 0
 }

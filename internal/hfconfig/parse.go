@@ -15,11 +15,13 @@ type family struct {
 }
 
 var families = map[string]family{
-	"gpt2":    {"GPT2LMHeadModel", readGPT2},
-	"llama":   {"LlamaForCausalLM", readLlama},
-	"mistral": {"MistralForCausalLM", readMistral},
-	"qwen2":   {"Qwen2ForCausalLM", readQwen2},
-	"qwen3":   {"Qwen3ForCausalLM", readQwen3},
+	"gpt2":      {"GPT2LMHeadModel", readGPT2},
+	"llama":     {"LlamaForCausalLM", readLlama},
+	"mistral":   {"MistralForCausalLM", readMistral},
+	"mixtral":   {"MixtralForCausalLM", readMixtral},
+	"qwen3_moe": {"Qwen3MoeForCausalLM", readQwen3MoE},
+	"qwen2":     {"Qwen2ForCausalLM", readQwen2},
+	"qwen3":     {"Qwen3ForCausalLM", readQwen3},
 }
 
 var activations = map[string]Activation{

@@ -17,6 +17,11 @@ var presets = []struct {
 	}},
 	{"llama-3.2-1b", llama3(32, Config{Layers: 16, Hidden: 2048, Heads: 32, FFN: 8192, Tied: true})},
 	{"llama-3.1-8b", llama3(8, Config{Layers: 32, Hidden: 4096, Heads: 32, FFN: 14336})},
+	{"mixtral-8x7b", Config{
+		ModelType: "mixtral", Layers: 32, Hidden: 4096, Heads: 32, KVHeads: 8, HeadSize: 128, FFN: 14336,
+		Vocab: 32000, Positions: 32768, NormEps: 1e-5, InitStd: 0.02, Activation: SiLU, RopeTheta: 1e6,
+		Mixture: Mixture{Experts: 8, PerToken: 2, FFN: 14336, Normalized: true},
+	}},
 	{"llama-3.1-70b", llama3(8, Config{Layers: 80, Hidden: 8192, Heads: 64, FFN: 28672})},
 	{"llama-3.1-405b", llama3(8, Config{Layers: 126, Hidden: 16384, Heads: 128, FFN: 53248})},
 }

@@ -4,7 +4,7 @@ import "errors"
 
 // readRope reads both spellings: rope_theta beside rope_scaling, and rope_parameters for both.
 // As in transformers, rope_scaling wins over rope_parameters, and their keys over the top level's.
-func readRope(f fields, positions int64) (theta float64, scaling RopeScaling) {
+func readRope(f fields, positions int64, defaultTheta float64) (theta float64, scaling RopeScaling) {
 	rope := f.nested("rope_scaling")
 	if len(rope.members) == 0 {
 		rope = f.nested("rope_parameters")
@@ -17,7 +17,7 @@ func readRope(f fields, positions int64) (theta float64, scaling RopeScaling) {
 	if rope.has(fullLayer) || rope.has(slidingLayer) {
 		f.fail(errors.New("rope_parameters for each layer type are not supported; supported: one set for all layers"))
 	}
-	theta = rope.positive("rope_theta", f.positive("rope_theta", 10000))
+	theta = rope.positive("rope_theta", f.positive("rope_theta", defaultTheta))
 
 	kindKey := "rope_type"
 	if !rope.has(kindKey) && rope.has("type") {

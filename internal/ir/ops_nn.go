@@ -1,5 +1,7 @@
 package ir
 
+import "slices"
+
 // The primitives of neural networks, each with the kernel of its gradient.
 var (
 	// Norm(x, gain, bias?) scales the last dimension to unit mean square, after taking away its mean
@@ -10,8 +12,10 @@ var (
 	// Rotary(x [b, s, h, d], cos, sin [s, d/2]) turns each pair (i, i + d/2), backwards if Inverse.
 	// The tables have x's wide dtype.
 	Rotary = declare("rotary")
-	// Attention(q [b, s, kv, g, d], k, v [b, s, kv, d]) gives softmax(Scale q·k)·v, shaped like q, and
+	// Attention(q [b, s, kv, g, d], k, v [b, t, kv, d]) gives softmax(Scale q·k)·v, shaped like q, and
 	// each row's log-sum-exp [b, kv, g, s] in the wide dtype. g query heads share each key head.
+	// If Causal, the queries stand at the last s of the t positions and see no later key, nor, if Size
+	// is set, more than that many. They may be sharded; if Inverse, the shards stand in reverse order.
 	Attention = declare("attention")
 	// AttentionGrad(q, k, v, out, logSumExp, dOut) gives dq, dk and dv.
 	AttentionGrad = declare("attention_grad")
@@ -76,7 +80,7 @@ func init() {
 			return []*Value{b.Apply(Rotary, Attrs{Inverse: !n.Attrs.Inverse}, dOut[0], n.In[1], n.In[2]), nil, nil}
 		}}
 
-	Attention.Def = Def{Operands: exactly(3), Attrs: attrs(attrScale, attrCausal),
+	Attention.Def = Def{Operands: exactly(3), Attrs: attrs(attrScale, attrCausal, attrSize, attrInverse),
 		Meta: func(s *Signature) {
 			q, _, rows := attentionOperands(s)
 			s.result(s.In[0].DType, q...)
@@ -88,7 +92,7 @@ func init() {
 			return b.ApplyAll(AttentionGrad, n.Attrs, nil, n.In[0], n.In[1], n.In[2], n.Out[0], n.Out[1], dOut[0])
 		},
 		Flops: func(n *Node) float64 { return 2 * attentionProduct(n) }}
-	AttentionGrad.Def = Def{Operands: exactly(6), Attrs: attrs(attrScale, attrCausal),
+	AttentionGrad.Def = Def{Operands: exactly(6), Attrs: attrs(attrScale, attrCausal, attrSize, attrInverse),
 		Meta: func(s *Signature) {
 			q, kv, rows := attentionOperands(s)
 			dtype := s.In[0].DType
@@ -143,22 +147,53 @@ func normOperands(s *Signature) (x []factor, width factor) {
 func attentionOperands(s *Signature) (q, kv, rows []factor) {
 	s.requireFloat()
 	s.requireDType(s.In[0].DType, 1, 2)
-	f, seq, size := s.free(3), s.whole(0), s.whole(0)
+	s.requireDim(0, 1)
+	f, queries, keys, size := s.free(3), s.whole(0), s.whole(0), s.whole(0)
+	own := s.In[0].Dim(1)
+	perRank := func(t Type) bool { return slices.ContainsFunc(own.Parts, t.Varying.Overlaps) }
+	if !own.padded(s.In[0].Shape[1]) && !slices.ContainsFunc(s.In, perRank) {
+		queries = s.fixed(0, own)
+	}
 	batch, heads, group := f[0], f[1], f[2]
-	q, kv = []factor{batch, seq, heads, group, size}, []factor{batch, seq, heads, size}
+	q, kv = []factor{batch, queries, heads, group, size}, []factor{batch, keys, heads, size}
 	s.operand(0, q...)
 	s.operand(1, kv...)
 	s.operand(2, kv...)
-	return q, kv, []factor{batch, heads, group, seq}
+	s.require(!s.Attrs.Causal || s.In[0].Shape[1] <= s.In[1].Shape[1], "causal attention needs a key for each query")
+	s.require(s.Attrs.Size == 0 || s.Attrs.Size > 0 && s.Attrs.Causal, "a window must be positive, and causal")
+	return q, kv, []factor{batch, heads, group, queries}
 }
 
-// attentionProduct is the flops of one of attention's matrix products.
-func attentionProduct(n *Node) float64 {
-	flops := 2 * float64(n.In[0].Elements()) * float64(n.In[0].Local[1])
-	if n.Attrs.Causal {
-		return flops / 2
+// A Band is the keys that causal attention lets a rank's queries see: query i sees the Window keys
+// that end with key First + i, as far as there are any.
+type Band struct{ First, Window int64 }
+
+// Band is that of an attention node, or of its gradient, on a rank.
+func (n *Node) Band(rank int) Band {
+	q, keys := n.In[0], n.In[1].Local[1]
+	offset, _ := q.Type.Window(rank, 1)
+	if n.Attrs.Inverse {
+		offset = q.Type.Shape[1] - q.Local[1] - offset
 	}
-	return flops
+	band := Band{First: min(max(keys-q.Type.Shape[1]+offset, 0), max(keys-q.Local[1], 0)), Window: keys}
+	if n.Attrs.Size > 0 {
+		band.Window = min(n.Attrs.Size, keys)
+	}
+	return band
+}
+
+// attentionProduct is the flops of one of attention's matrix products, as a mean over the ranks.
+func attentionProduct(n *Node) float64 {
+	queries, keys := float64(n.In[0].Type.Shape[1]), float64(n.In[1].Local[1])
+	if n.Attrs.Causal {
+		window := float64(n.Band(0).Window)
+		pairs := func(positions float64) float64 { // that the first so many positions see
+			ramp := min(positions, window)
+			return ramp*ramp/2 + (positions-ramp)*window
+		}
+		keys = (pairs(keys) - pairs(max(keys-queries, 0))) / queries
+	}
+	return 2 * float64(n.In[0].Elements()) * keys
 }
 
 func logitOperands(s *Signature) (tokens, classes factor) {

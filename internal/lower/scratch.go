@@ -43,8 +43,8 @@ func ScratchBytes(n *ir.Node) int64 {
 		}
 		// cuDNN sums dq in f32, keeps dk and dv for each query head, and one f32 for each row.
 		bytes := 4*n.In[0].Elements() + 2*n.In[4].Bytes() + 64<<10
-		if n.In[0].Elements() != n.In[1].Elements() {
-			bytes += 2 * n.In[0].Bytes()
+		if n.In[0].Local[3] > 1 {
+			bytes += 2 * n.In[1].Bytes() * n.In[0].Local[3]
 		}
 		return bytes
 	}

@@ -31,7 +31,7 @@ type Case struct {
 // Cases is the table.
 func Cases() []Case {
 	return slices.Concat(elementwiseCases(), leafCases(), shapeCases(), linearCases(), nnCases(), collectiveCases(),
-		chainCases(), fusionCases())
+		chainCases(), fusionCases(), routingCases())
 }
 
 // The sets of dtypes that ops allow.

@@ -17,7 +17,7 @@ func nnCases() []Case {
 		normGradCase(),
 		rotaryCase(false), rotaryCase(true),
 		attentionCase(false, 3, 4, 2, 3, 2), attentionCase(true, 2, 5, 3, 1, 8), attentionCase(true, 1, 37, 1, 2, 2),
-		attentionRowsCase(),
+		bandCase(true, 17, 5, 1, 12, 2, 2, 2), bandCase(false, 3, 0, 2, 6, 1, 2, 2), attentionRowsCase(),
 		crossEntropyCase(ir.I32, 5, 7), crossEntropyCase(ir.I64, 4, 2),
 	}
 }
@@ -115,21 +115,30 @@ func attentionRowsCase() Case {
 }
 
 func attentionCase(causal bool, batch, seq, heads, group, size int64) Case {
+	return bandCase(causal, seq, 0, batch, seq, heads, group, size)
+}
+
+// bandCase is attention to so many keys, within a window unless that is 0.
+func bandCase(causal bool, keys, window, batch, seq, heads, group, size int64) Case {
 	const scale = 0.375
-	q, kv := data(batch, seq, heads, group, size), data(batch, seq, heads, size)
-	return Case{Name: fmt.Sprint("attention ", q.shape, " causal=", causal), DTypes: floats, operands: []operand{q, kv, kv},
+	q, kv := data(batch, seq, heads, group, size), data(batch, keys, heads, size)
+	name := fmt.Sprint("attention ", q.shape, " causal=", causal, " keys=", keys, " window=", window)
+	return Case{Name: name, DTypes: floats, operands: []operand{q, kv, kv},
 		build: func(b *tracer, x []*ir.Value) []*ir.Value {
-			return one(b.Apply(ir.Attention, ir.Attrs{Scale: scale, Causal: causal}, x...))
+			return one(b.Apply(ir.Attention, ir.Attrs{Scale: scale, Causal: causal, Size: window}, x...))
 		},
 		want: func(e env) []tensor {
-			q, k, v, weights := e.x[0], e.x[1], e.x[2], make([]float64, seq)
+			q, k, v, weights := e.x[0], e.x[1], e.x[2], make([]float64, keys)
 			y := zeros(q.dtype, q.shape...)
 			for row, i := range positions(q.shape[:4]) {
-				query, key, visible := int64(row)*size, func(j int64) int64 { return k.offset(i[0], j, i[2], 0) }, seq
+				query, key, visible := int64(row)*size, func(j int64) int64 { return k.offset(i[0], j, i[2], 0) }, keys
 				if causal {
-					visible = i[1] + 1
+					visible = keys - seq + i[1] + 1
 				}
 				total := sum(visible, func(j int64) float64 {
+					if weights[j] = 0; window > 0 && j < visible-window {
+						return 0
+					}
 					weights[j] = math.Exp(scale * sum(size, func(d int64) float64 {
 						return q.values[query+d] * k.values[key(j)+d]
 					}))

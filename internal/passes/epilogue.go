@@ -29,7 +29,7 @@ func widenResults(g *ir.Graph) {
 			continue
 		case source.Op == ir.Cast && source.Stage == ir.Backward && source.In[0].Type.DType == ir.F32:
 			source.Op, source.Attrs = ir.Relabel, ir.Attrs{}
-		case source.Op == ir.Fold || source.Op == ir.MatMul && len(source.In) == 2:
+		case source.Op == ir.Fold || source.Op == ir.GroupedOuter || source.Op == ir.MatMul && len(source.In) == 2:
 			source.Attrs.DType = ir.F32
 		default:
 			continue

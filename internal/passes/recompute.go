@@ -95,7 +95,7 @@ func droppedValues(g *ir.Graph, r Recompute) []bool {
 			layer, matMuls = unit(n), 0
 		}
 		core := n.Op == ir.Attention || n.Layer != layer
-		if n.Op == ir.MatMul && !core {
+		if multiplies(n) && !core {
 			matMuls++
 		}
 		mode := r.Mode
@@ -118,6 +118,8 @@ func droppedValues(g *ir.Graph, r Recompute) []bool {
 	return dropped
 }
 
+func multiplies(n *ir.Node) bool { return n.Op == ir.MatMul || n.Op == ir.GroupedMatMul }
+
 // drops reports whether the mode makes a node again. matMuls counts those of its layer so far.
 func (m Mode) drops(n *ir.Node, core bool, matMuls int) bool {
 	switch {
@@ -125,7 +127,7 @@ func (m Mode) drops(n *ir.Node, core bool, matMuls int) bool {
 		return m == Full
 	case m == Attention || core:
 		return m == Attention && core
-	case n.Op == ir.MatMul:
+	case multiplies(n):
 		return m == Selective && matMuls%2 == 0
 	}
 	return !heavy(n) && (n.Op.Class != ir.Collective || n.Op == ir.AllGather)

@@ -1,6 +1,7 @@
 package cudnn
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -20,6 +21,12 @@ const (
 type Attention struct {
 	Batch, Heads, KVHeads, Seq, HeadSize int64
 
+	// Keys is how many keys there are, if not Seq; causal queries stand at the
+	// last positions. KeyRoom is the positions that each batch of K, V, DK and DV
+	// has room for, if more than that.
+	Keys, KeyRoom int64
+	// Window, if set, is the most keys that a causal query sees.
+	Window int64
 	// Pitches are the elements from one position to the next in Q, K and V, and
 	// GradPitches those in DQ, DK and DV. Zero stands for dense.
 	Pitches, GradPitches [3]int64
@@ -60,7 +67,7 @@ func (a Attention) checkBackward(version int) error {
 	if err := a.checkForward(version); err != nil {
 		return err
 	}
-	if version <= 91500 && a.Seq%128 != 0 {
+	if version <= 91500 && a.keys()%128 != 0 {
 		return fmt.Errorf("%w: through version 9.15.0 the key length must be a multiple of 128", ErrUnsupported)
 	}
 	return nil
@@ -73,13 +80,21 @@ func (a Attention) element() elementType {
 	return typeBFloat16
 }
 
-// layout presents [batch, seq, heads, size] memory with heads before seq.
-func (a Attention) layout(heads, pitch int64) layout {
+func (a Attention) keys() int64 { return cmp.Or(a.Keys, a.Seq) }
+
+// layout presents [batch, room, heads, size] memory with heads before positions.
+func (a Attention) layout(heads, positions, room, pitch int64) layout {
 	pitch = max(pitch, heads*a.HeadSize)
 	return layout{
-		dims:    extents{a.Batch, heads, a.Seq, a.HeadSize},
-		strides: extents{a.Seq * pitch, a.HeadSize, pitch, 1},
+		dims:    extents{a.Batch, heads, positions, a.HeadSize},
+		strides: extents{max(room, positions) * pitch, a.HeadSize, pitch, 1},
 	}
+}
+
+func (a Attention) queryLayout(pitch int64) layout { return a.layout(a.Heads, a.Seq, 0, pitch) }
+
+func (a Attention) keyLayout(pitch int64) layout {
+	return a.layout(a.KVHeads, a.keys(), a.KeyRoom, pitch)
 }
 
 func (a Attention) stats(g *graph) tensor {
@@ -93,16 +108,31 @@ func (a Attention) mask(g *graph, scores tensor) tensor {
 	if !a.Causal {
 		return scores
 	}
-	row, column := g.index(scores, 2), g.index(scores, 3)
-	keep := g.pointwiseOp(g.virtual(scores.dims, typeBool), g.pointwiseHow(modeGreaterEqual, typeBool), row, column)
-	return g.pointwise(modeSelect, scores, g.scalar(float32(math.Inf(-1))), keep)
+	row, column := g.index(scores, 2, typeInt32), g.index(scores, 3, typeInt32)
+	if a.keys() != a.Seq {
+		shift := func(mode pointwiseMode, by int64) tensor {
+			return g.pointwiseOp(g.virtual(scores.dims, typeInt32), g.pointwiseHow(mode, typeInt32), row, g.integer(int32(by)))
+		}
+		row = shift(modeAdd, a.keys())
+		row = shift(modeSub, a.Seq)
+	}
+	keep := func(mode pointwiseMode, left, right tensor, otherwise float32) tensor {
+		holds := g.pointwiseOp(g.virtual(scores.dims, typeBool), g.pointwiseHow(mode, typeBool), left, right)
+		return g.pointwise(modeSelect, scores, g.scalar(otherwise), holds)
+	}
+	if scores = keep(modeGreaterEqual, row, column, float32(math.Inf(-1))); a.Window == 0 {
+		return scores
+	}
+	// A tile's first keys may all lie before a query's window, so their score must be finite.
+	row, column = g.index(scores, 2, typeFloat32), g.index(scores, 3, typeFloat32)
+	return keep(modeGreater, g.pointwise(modeAdd, column, g.scalar(float32(a.Window-a.keys()+a.Seq))), row, -1<<30)
 }
 
 func (a Attention) forward(g *graph) {
-	element, queries, keys := a.element(), a.layout(a.Heads, 0), a.layout(a.KVHeads, a.Pitches[1])
-	q := g.argument(a.layout(a.Heads, a.Pitches[0]), element, func(t *Tensors) uintptr { return t.Q })
+	element, queries, keys := a.element(), a.queryLayout(0), a.keyLayout(a.Pitches[1])
+	q := g.argument(a.queryLayout(a.Pitches[0]), element, func(t *Tensors) uintptr { return t.Q })
 	kT := g.argument(keys.transposed(), element, func(t *Tensors) uintptr { return t.K })
-	v := g.argument(a.layout(a.KVHeads, a.Pitches[2]), element, func(t *Tensors) uintptr { return t.V })
+	v := g.argument(a.keyLayout(a.Pitches[2]), element, func(t *Tensors) uintptr { return t.V })
 	o := g.argument(queries, element, func(t *Tensors) uintptr { return t.O })
 
 	scores := a.mask(g, g.pointwise(modeMul, g.matmul(q, kT, typeFloat32), g.scalar(a.Scale)))
@@ -114,15 +144,15 @@ func (a Attention) forward(g *graph) {
 }
 
 func (a Attention) backward(g *graph) {
-	element, queries, keys := a.element(), a.layout(a.Heads, 0), a.layout(a.KVHeads, a.Pitches[1])
-	q := g.argument(a.layout(a.Heads, a.Pitches[0]), element, func(t *Tensors) uintptr { return t.Q })
+	element, queries, keys := a.element(), a.queryLayout(0), a.keyLayout(a.Pitches[1])
+	q := g.argument(a.queryLayout(a.Pitches[0]), element, func(t *Tensors) uintptr { return t.Q })
 	kT := g.argument(keys.transposed(), element, func(t *Tensors) uintptr { return t.K })
-	vT := g.argument(a.layout(a.KVHeads, a.Pitches[2]).transposed(), element, func(t *Tensors) uintptr { return t.V })
+	vT := g.argument(a.keyLayout(a.Pitches[2]).transposed(), element, func(t *Tensors) uintptr { return t.V })
 	o := g.argument(queries, element, func(t *Tensors) uintptr { return t.O })
 	dO := g.argument(queries, element, func(t *Tensors) uintptr { return t.DO })
-	dQ := g.argument(a.layout(a.Heads, a.GradPitches[0]), element, func(t *Tensors) uintptr { return t.DQ })
-	dK := g.argument(a.layout(a.KVHeads, a.GradPitches[1]), element, func(t *Tensors) uintptr { return t.DK })
-	dV := g.argument(a.layout(a.KVHeads, a.GradPitches[2]), element, func(t *Tensors) uintptr { return t.DV })
+	dQ := g.argument(a.queryLayout(a.GradPitches[0]), element, func(t *Tensors) uintptr { return t.DQ })
+	dK := g.argument(a.keyLayout(a.GradPitches[1]), element, func(t *Tensors) uintptr { return t.DK })
+	dV := g.argument(a.keyLayout(a.GradPitches[2]), element, func(t *Tensors) uintptr { return t.DV })
 	scale := g.scalar(a.Scale)
 
 	// out = xᵀ·y, summed over the query heads that share a key head.

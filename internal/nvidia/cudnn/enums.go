@@ -97,6 +97,7 @@ const (
 	modeExp          pointwiseMode = 13
 	modeLog          pointwiseMode = 15
 	modeIdentity     pointwiseMode = 21
+	modeGreater      pointwiseMode = 302
 	modeGreaterEqual pointwiseMode = 303
 	modeIndex        pointwiseMode = 501
 	modeSelect       pointwiseMode = 601

@@ -1,6 +1,9 @@
 package cudnn
 
-import "unsafe"
+import (
+	"math"
+	"unsafe"
+)
 
 const (
 	tensorAlignment  = 16
@@ -88,14 +91,18 @@ func (g *graph) helper(dims extents) tensor {
 	return g.tensor(packed(dims), typeFloat32, func(_ *Tensors, scratch uintptr) uintptr { return scratch + offset }, false)
 }
 
-// scalar declares a constant that cuDNN reads from the host at each run. The
+// constant declares a number that cuDNN reads from the host at each run. The
 // locator keeps it alive on the heap, where its size gives it the alignment
 // that tensors declare.
-func (g *graph) scalar(value float32) tensor {
-	host := &[tensorAlignment / 4]float32{value}
+func (g *graph) constant(bits uint32, element elementType) tensor {
+	host := &[tensorAlignment / 4]uint32{bits}
 	locate := func(*Tensors, uintptr) uintptr { return uintptr(unsafe.Pointer(host)) }
-	return g.tensor(packed(extents{1, 1, 1, 1}), typeFloat32, locate, true)
+	return g.tensor(packed(extents{1, 1, 1, 1}), element, locate, true)
 }
+
+func (g *graph) scalar(value float32) tensor { return g.constant(math.Float32bits(value), typeFloat32) }
+
+func (g *graph) integer(value int32) tensor { return g.constant(uint32(value), typeInt32) }
 
 func (g *graph) pointwiseOp(out tensor, how descriptor, inputs ...tensor) tensor {
 	attributes := []attribute{link(attrPointwiseOpHow, how), link(attrPointwiseOpY, out.desc)}
@@ -123,9 +130,9 @@ func (g *graph) pointwise(mode pointwiseMode, inputs ...tensor) tensor {
 }
 
 // index yields each element's position along an axis.
-func (g *graph) index(x tensor, axis int64) tensor {
+func (g *graph) index(x tensor, axis int64, element elementType) tensor {
 	how := g.pointwiseHow(modeIndex, typeFloat32, attr(attrPointwiseAxis, valueInt64, axis))
-	return g.pointwiseOp(g.virtual(x.dims, typeInt32), how, x)
+	return g.pointwiseOp(g.virtual(x.dims, element), how, x)
 }
 
 func (g *graph) matmulInto(out, a, b tensor) tensor {

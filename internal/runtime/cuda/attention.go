@@ -32,6 +32,13 @@ func (b *binder) bindAttention(in *lower.Instr) (action, error) {
 			Batch: q.Shape[0], Seq: q.Shape[1], KVHeads: q.Shape[2], Heads: q.Shape[2] * q.Shape[3], HeadSize: q.Shape[4],
 			Scale: float32(attrs.Scale), Causal: attrs.Causal, Type: dtype,
 		}}
+	pass.KeyRoom = in.In[1].Shape[1]
+	if pass.Keys = pass.KeyRoom; attrs.Causal {
+		band := in.Node.Band(b.target.Rank)
+		if pass.Keys = band.First + pass.Seq; band.Window < pass.Keys {
+			pass.Window = band.Window
+		}
+	}
 	for i := range pass.Pitches {
 		if pass.Pitches[i] = kernels.Pitch(in.In[i]); pass.backward {
 			pass.GradPitches[i] = kernels.Pitch(in.Out[i])
@@ -50,7 +57,17 @@ func (b *binder) bindAttention(in *lower.Instr) (action, error) {
 	for i, o := range slices.Concat(in.In, in.Out) {
 		*fields[i] = uintptr(o.Offset)
 	}
-	return func(s driver.Stream) error { return plan.Run(s, t, uintptr(in.Scratch.Offset)) }, nil
+	var unseen []kernels.Launch // cuDNN may leave the gradients of the keys that no query sees unwritten
+	if pass.backward && (pass.Keys < pass.KeyRoom || pass.Window > 0 && pass.Keys > pass.Seq) {
+		unseen = []kernels.Launch{kernels.Zero(in.Out[1], b.target), kernels.Zero(in.Out[2], b.target)}
+	}
+	zero, err := b.compiler.bind(unseen...)
+	return func(s driver.Stream) error {
+		if err := zero(s); err != nil {
+			return err
+		}
+		return plan.Run(s, t, uintptr(in.Scratch.Offset))
+	}, err
 }
 
 // planAttention gives each plan a handle of its own, so that they can be built side by side.

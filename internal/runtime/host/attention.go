@@ -3,6 +3,8 @@ package host
 import (
 	"math"
 	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
 // bandRows queries are scored at a time. That bounds the memory for scores, and lets causal
@@ -10,34 +12,44 @@ import (
 const bandRows = 32
 
 // heads locates the heads of an attention launch, each a matrix with a row for each position.
-type heads struct{ batch, seq, kv, group, size int }
+type heads struct {
+	batch, seq, keys, kv, group, size int
+	band                              *ir.Band // nil when every query sees every key
+}
 
-func headsOf(q tensor) heads { return heads{q.size(0), q.size(1), q.size(2), q.size(3), q.size(4)} }
+func headsOf(l *launch) heads {
+	q := l.in[0]
+	h := heads{batch: q.size(0), seq: q.size(1), keys: l.in[1].size(1), kv: q.size(2), group: q.size(3), size: q.size(4)}
+	if l.Attrs.Causal {
+		h.band = new(l.Band(l.rank))
+	}
+	return h
+}
 
 // key locates key head i, which counts through the batch.
 func (h heads) key(i int) (at, stride int) {
-	return (i/h.kv*h.seq*h.kv + i%h.kv) * h.size, h.kv * h.size
+	return (i/h.kv*h.keys*h.kv + i%h.kv) * h.size, h.kv * h.size
 }
 
 // query locates query head g of key head i.
 func (h heads) query(i, g int) (at, stride int) {
-	at, stride = h.key(i)
-	return at*h.group + g*h.size, stride * h.group
+	return ((i/h.kv*h.seq*h.kv+i%h.kv)*h.group + g) * h.size, h.kv * h.group * h.size
 }
 
-// visible is how many keys the query at a position attends to.
-func (h heads) visible(position int, causal bool) int {
-	if causal {
-		return position + 1
+// visible is the keys that a query attends to.
+func (h heads) visible(query int) (from, end int) {
+	if h.band == nil {
+		return 0, h.keys
 	}
-	return h.seq
+	end = int(h.band.First) + query + 1
+	return max(end-int(h.band.Window), 0), end
 }
 
 func attention[T float](l *launch, w *workspace) {
-	h, causal := headsOf(l.in[0]), l.Attrs.Causal
-	head := func() matrix[T] { return newMatrix[T](w, h.seq, h.size) }
-	q, k, v, out := head(), head(), head(), head()
-	scores, logSumExp := take[T](w, bandRows*h.seq), take[T](w, h.seq)
+	h := headsOf(l)
+	head := func(rows int) matrix[T] { return newMatrix[T](w, rows, h.size) }
+	q, k, v, out := head(h.seq), head(h.keys), head(h.keys), head(h.seq)
+	scores, logSumExp := take[T](w, bandRows*h.keys), take[T](w, h.seq)
 	for i := range h.batch * h.kv {
 		at, stride := h.key(i)
 		k.load(l.in[1], at, stride)
@@ -47,12 +59,14 @@ func attention[T float](l *launch, w *workspace) {
 			q.load(l.in[0], at, stride)
 			for from := 0; from < h.seq; from += bandRows {
 				n := min(bandRows, h.seq-from)
-				p := denseMatrix(scores, n, h.visible(from+n-1, causal))
+				_, keys := h.visible(from + n - 1)
+				p := denseMatrix(scores, n, keys)
 				gemm(T(l.Attrs.Scale), q.band(from, n), k.band(0, p.columns).flip(), 0, p)
 				for r := range n {
-					row, visible := p.row(r), h.visible(from+r, causal)
-					logSumExp[from+r] = softmax(row[:visible])
-					clear(row[visible:])
+					row := p.row(r)
+					first, end := h.visible(from + r)
+					logSumExp[from+r] = softmax(row[first:end])
+					keepOnly(row, first, end)
 				}
 				gemm(1, p, v.band(0, p.columns), 0, out.band(from, n))
 			}
@@ -60,6 +74,11 @@ func attention[T float](l *launch, w *workspace) {
 			writeRow(l.out[1], i*h.group+g, logSumExp)
 		}
 	}
+}
+
+func keepOnly[T float](row []T, first, end int) {
+	clear(row[:first])
+	clear(row[end:])
 }
 
 // softmax turns scores into probabilities, and returns their log-sum-exp.
@@ -79,11 +98,11 @@ func softmax[T float](row []T) T {
 // attentionGrad makes the probabilities p again from the log-sum-exp. The gradient of a row of
 // scores is then p × (dOut·vᵀ - dOut·out).
 func attentionGrad[T float](l *launch, w *workspace) {
-	h, causal, scale := headsOf(l.in[0]), l.Attrs.Causal, T(l.Attrs.Scale)
-	head := func() matrix[T] { return newMatrix[T](w, h.seq, h.size) }
-	q, k, v, out := head(), head(), head(), head()
-	dq, dk, dv, dOut := head(), head(), head(), head()
-	scores, dScores, logSumExp := take[T](w, bandRows*h.seq), take[T](w, bandRows*h.seq), take[T](w, h.seq)
+	h, scale := headsOf(l), T(l.Attrs.Scale)
+	head := func(rows int) matrix[T] { return newMatrix[T](w, rows, h.size) }
+	q, k, v, out := head(h.seq), head(h.keys), head(h.keys), head(h.seq)
+	dq, dk, dv, dOut := head(h.seq), head(h.keys), head(h.keys), head(h.seq)
+	scores, dScores, logSumExp := take[T](w, bandRows*h.keys), take[T](w, bandRows*h.keys), take[T](w, h.seq)
 	for i := range h.batch * h.kv {
 		keyAt, keyStride := h.key(i)
 		k.load(l.in[1], keyAt, keyStride)
@@ -98,19 +117,20 @@ func attentionGrad[T float](l *launch, w *workspace) {
 			dOut.load(l.in[5], at, stride)
 			for from := 0; from < h.seq; from += bandRows {
 				n := min(bandRows, h.seq-from)
-				keys := h.visible(from+n-1, causal)
+				_, keys := h.visible(from + n - 1)
 				p, ds := denseMatrix(scores, n, keys), denseMatrix(dScores, n, keys)
 				gemm(scale, q.band(from, n), k.band(0, keys).flip(), 0, p)
 				gemm(1, dOut.band(from, n), v.band(0, keys).flip(), 0, ds)
 				for r := range n {
-					row, dRow, visible := p.row(r), ds.row(r), h.visible(from+r, causal)
+					row, dRow := p.row(r), ds.row(r)
+					first, end := h.visible(from + r)
 					shared := dot(dOut.row(from+r), out.row(from+r))
-					for j, score := range row[:visible] {
-						row[j] = T(math.Exp(float64(score - logSumExp[from+r])))
+					for j := first; j < end; j++ {
+						row[j] = T(math.Exp(float64(row[j] - logSumExp[from+r])))
 						dRow[j] = row[j] * (dRow[j] - shared)
 					}
-					clear(row[visible:])
-					clear(dRow[visible:])
+					keepOnly(row, first, end)
+					keepOnly(dRow, first, end)
 				}
 				gemm(scale, ds, k.band(0, keys), 0, dq.band(from, n))
 				gemm(scale, ds.flip(), q.band(from, n), 1, dk.band(0, keys))

@@ -21,8 +21,8 @@ const (
 	attentionShare = 8
 )
 
-// attentionLaunch runs an entry with a group of threads for each row of the given number of heads.
-func attentionLaunch(in *lower.Instr, entry string, heads int64, pointers ...int64) Launch {
+// attentionLaunch runs an entry with a group of threads for each of so many rows of so many heads.
+func attentionLaunch(in *lower.Instr, t Target, entry string, heads, rows int64, pointers ...int64) Launch {
 	q, attrs := in.In[0], in.Node.Attrs
 	batch, seq, size := q.Shape[0], q.Shape[1], q.Shape[4]
 	pack := packSize(size, slices.Concat(in.In, in.Out)...)
@@ -30,7 +30,8 @@ func attentionLaunch(in *lower.Instr, entry string, heads int64, pointers ...int
 	source := specialize(attentionFile, "using T = %v; constexpr int V = %d, SIZE = %d, LANES = %d, ITEMS = %d;\n"+
 		"constexpr bool CAUSAL = %t;\n#define GRADIENT %d",
 		q.DType, pack, size, lanes, ir.CeilDiv(size, pack*lanes), attrs.Causal, flag(in.Node.Op == ir.AttentionGrad))
-	args := append(pointers, seq, q.Shape[2], q.Shape[3], floatArg(attrs.Scale))
+	band := in.Node.Band(t.Rank)
+	args := append(pointers, seq, in.In[1].Shape[1], band.First, band.Window, q.Shape[2], q.Shape[3], floatArg(attrs.Scale))
 	strided := in.In[:3]
 	if in.Node.Op == ir.AttentionGrad {
 		strided = slices.Concat(strided, in.Out)
@@ -38,7 +39,7 @@ func attentionLaunch(in *lower.Instr, entry string, heads int64, pointers ...int
 	for i := range 6 {
 		args = append(args, Pitch(strided[i%len(strided)]))
 	}
-	return source.launch(entry, batch*heads*ir.CeilDiv(seq, attentionThreads/lanes), attentionThreads, args...)
+	return source.launch(entry, batch*heads*ir.CeilDiv(rows, attentionThreads/lanes), attentionThreads, args...)
 }
 
 // Pitch is the stride between the tokens of an operand that satisfies ir.Pitch.
@@ -47,15 +48,15 @@ func Pitch(o lower.Operand) int64 {
 	return pitch
 }
 
-func attention(in *lower.Instr, _ Target) []Launch {
-	return []Launch{attentionLaunch(in, "attention", ir.Product(in.In[0].Shape[2:4]), addresses(in.In, in.Out)...)}
+func attention(in *lower.Instr, t Target) []Launch {
+	return []Launch{attentionLaunch(in, t, "attention", ir.Product(in.In[0].Shape[2:4]), in.In[0].Shape[1], addresses(in.In, in.Out)...)}
 }
 
-func attentionGrad(in *lower.Instr, _ Target) []Launch {
+func attentionGrad(in *lower.Instr, t Target) []Launch {
 	shape, deltas := in.In[0].Shape, in.Scratch.Offset
 	return []Launch{
-		attentionLaunch(in, "query_grad", shape[2]*shape[3], append(addresses(in.In), deltas, in.Out[0].Offset)...),
-		attentionLaunch(in, "key_grad", shape[2],
+		attentionLaunch(in, t, "query_grad", shape[2]*shape[3], shape[1], append(addresses(in.In), deltas, in.Out[0].Offset)...),
+		attentionLaunch(in, t, "key_grad", shape[2], in.In[1].Shape[1],
 			append(addresses(in.In[:3], in.In[4:]), deltas, in.Out[1].Offset, in.Out[2].Offset)...),
 	}
 }

@@ -26,7 +26,8 @@ func copyElements(from, to lower.Operand, t Target) Launch {
 	return mapRegion(&ir.Region{Results: []int{0}}, []lower.Operand{from}, []lower.Operand{to}, t)
 }
 
-func zeroElements(to lower.Operand, t Target) Launch {
+// Zero clears an operand.
+func Zero(to lower.Operand, t Target) Launch {
 	zero := &ir.Region{Steps: []ir.Step{{Op: ir.Const, DType: to.DType}}, Results: []int{0}}
 	return mapRegion(zero, nil, []lower.Operand{to}, t)
 }

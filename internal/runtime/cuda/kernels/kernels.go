@@ -69,6 +69,7 @@ var generators = map[*ir.Op]generator{
 	ir.Norm: norm, ir.NormGrad: normGrad, ir.Rotary: rotary,
 	ir.Attention: attention, ir.AttentionGrad: attentionGrad,
 	ir.LogitStats: logits, ir.LogitGrad: logits, ir.LogitLoss: logits,
+	ir.Permute: gather, ir.SortIDs: sortIDs, ir.GroupedMatMul: grouped, ir.GroupedOuter: grouped,
 	ir.FusedFold: fusedFold, ir.SquaredNorm: squaredNorm,
 }
 

@@ -37,7 +37,7 @@ func scatter(in *lower.Instr, t Target) []Launch {
 	indices, terms, table := in.In[0], in.In[1], in.Out[0]
 	var launches []Launch
 	if !in.Node.Attrs.Addend {
-		launches = append(launches, zeroElements(table, t))
+		launches = append(launches, Zero(table, t))
 	} else if addend := in.In[2]; addend.Offset != table.Offset {
 		launches = append(launches, copyElements(addend, table, t))
 	}

@@ -1,0 +1,78 @@
+package optest
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+func routingCases() []Case {
+	return []Case{sortCase(), permuteCase(), groupedCase(false), groupedCase(true)}
+}
+
+func constant(b *tracer, values ...float64) *ir.Value {
+	return b.Declare(ir.Const, ir.Attrs{Values: values}, ir.Type{DType: ir.I32, Shape: []int64{int64(len(values))}})
+}
+
+func sortCase() Case {
+	const count, values = 23, 4
+	return Case{Name: "sort_ids", DTypes: []ir.DType{ir.I32}, operands: []operand{data(count).oneOf(-1, 0, 1, 3, 4).noGrad()},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			return b.ApplyAll(ir.SortIDs, ir.Attrs{Size: values}, nil, x...)
+		},
+		want: func(e env) []tensor {
+			ids, sources := e.x[0], ir.Iotas(count)
+			key := func(i int) int { return (int(ids.values[i]) + values + 1) % (values + 1) }
+			slices.SortStableFunc(sources, func(i, j int) int { return key(i) - key(j) })
+			return []tensor{
+				ids.like(func(i []int64) float64 { return float64(slices.Index(sources, int(i[0]))) }),
+				ids.like(func(i []int64) float64 { return float64(sources[i[0]]) }),
+				tabulate(ir.I32, []int64{values}, func(i []int64) float64 {
+					return sum(count, func(j int64) float64 { return truth(key(int(j)) <= int(i[0])) })
+				}),
+			}
+		}}
+}
+
+func permuteCase() Case {
+	picks := []float64{3, -1, 0, 1, -1}
+	return Case{Name: "permute", DTypes: anyDType, operands: []operand{data(4, 6)},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			return one(b.Apply(ir.Permute, ir.Attrs{}, constant(b, picks...), x[0], constant(b, 2, 3, -1, 0)))
+		},
+		want: func(e env) []tensor {
+			return one(tabulate(e.setup.DType, []int64{5, 6}, func(i []int64) float64 {
+				if picks[i[0]] < 0 {
+					return 0
+				}
+				return e.x[0].at(int64(picks[i[0]]), i[1])
+			}))
+		}}
+}
+
+// groupedCase has an empty group, and rows that belong to none. Its gradient reaches grouped_outer.
+func groupedCase(inverse bool) Case {
+	const rows, k, n = 7, 4, 5
+	groupOf, weights := []int64{0, 0, 2, 2, 2}, data(n, 3, k)
+	if inverse {
+		weights = data(k, 3, n)
+	}
+	return Case{Name: fmt.Sprint("grouped_matmul inverse=", inverse), DTypes: floats, operands: []operand{data(rows, k), weights},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			return one(b.Apply(ir.GroupedMatMul, ir.Attrs{Inverse: inverse}, x[0], x[1], constant(b, 2, 2, 5)))
+		},
+		want: func(e env) []tensor {
+			return one(tabulate(e.setup.DType, []int64{rows, n}, func(i []int64) float64 {
+				if i[0] >= int64(len(groupOf)) {
+					return 0
+				}
+				return sum(k, func(j int64) float64 {
+					if inverse {
+						return e.x[0].at(i[0], j) * e.x[1].at(j, groupOf[i[0]], i[1])
+					}
+					return e.x[0].at(i[0], j) * e.x[1].at(i[1], groupOf[i[0]], j)
+				})
+			}))
+		}}
+}

@@ -1,0 +1,53 @@
+package kernels
+
+import (
+	_ "embed"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
+)
+
+var (
+	//go:embed sort.cu
+	sortFile string
+	//go:embed grouped.cu
+	groupedFile string
+)
+
+const (
+	groupedTile   = 128
+	groupedStripe = 8
+	// groupedShared holds three stages of two tiles. Only GPUs that have it have the instructions too.
+	groupedShared = 3 * 2 * groupedTile * 64 * 2
+)
+
+func sortIDs(in *lower.Instr, _ Target) []Launch {
+	values := in.Node.Attrs.Size
+	return []Launch{specialize(sortFile, "").launch("sort_ids", values+1, warpThreads*warpThreads,
+		append(addresses(in.In, in.Out), in.In[0].Elements(), values)...)}
+}
+
+func grouped(in *lower.Instr, t Target) []Launch {
+	a, b, out := in.In[0], in.In[1], in.Out[0]
+	rows, groups, outer := a.Shape[0], in.In[2].Elements(), in.Node.Op == ir.GroupedOuter
+	m, n, k := rows, out.Shape[len(out.Shape)-1], a.Shape[1]
+	tilesM, copies := ir.CeilDiv(rows, groupedTile)+groups, int64(1) // each run may end in a part of a tile
+	if outer {
+		m, k = a.Shape[1], rows
+		tilesM, copies = ir.CeilDiv(m, groupedTile), groups
+	}
+	tiled := a.DType.Size() == 2 && t.SharedBytes > groupedShared && !slices.ContainsFunc([]lower.Operand{a, b, out},
+		func(o lower.Operand) bool { return o.Offset%packBytes != 0 || o.Shape[len(o.Shape)-1]%8 != 0 })
+	source := specialize(groupedFile, "using T = %v; using Out = %v; constexpr bool OUTER = %t, TRANSPOSED = %t;\n"+
+		"constexpr int TILE = %d, STRIPE = %d;\n#define TILED %d",
+		a.DType, out.DType, outer, !outer && !in.Node.Attrs.Inverse, groupedTile, groupedStripe, flag(tiled))
+	args := append(addresses(in.In, in.Out), m, n, k, groups)
+	if !tiled {
+		return []Launch{source.launch("grouped", ir.CeilDiv(out.Elements(), blockThreads), blockThreads, args...)}
+	}
+	tilesM = ir.CeilDiv(tilesM, groupedStripe) * groupedStripe
+	l := source.launch("grouped", copies*tilesM*ir.CeilDiv(n, groupedTile), blockThreads, append(args, tilesM)...)
+	l.SharedBytes = groupedShared
+	return []Launch{l}
+}

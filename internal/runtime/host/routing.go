@@ -1,0 +1,67 @@
+package host
+
+import "iter"
+
+func sortIDs(l *launch, w *workspace) {
+	ids, values := readAll[int64](w, l.in[0]), l.Attrs.Size
+	places, sources, next := take[int64](w, len(ids)), take[int64](w, len(ids)), take[int64](w, int(values)+2)
+	for i, id := range ids {
+		if id < 0 || id >= values {
+			ids[i] = values
+		}
+		next[ids[i]+1]++
+	}
+	for value := range values {
+		next[value+1] += next[value]
+	}
+	writeRow(l.out[2], 0, next[1:values+1])
+	for i, id := range ids {
+		places[i], sources[next[id]] = next[id], int64(i)
+		next[id]++
+	}
+	writeRow(l.out[0], 0, places)
+	writeRow(l.out[1], 0, sources)
+}
+
+// A run is the rows of one group.
+type run struct{ from, count int }
+
+// runs visits the groups that have rows. Ends that fall or pass the rows are clamped.
+func runs(l *launch, w *workspace) iter.Seq2[int, run] {
+	return func(yield func(int, run) bool) {
+		from := 0
+		for group, end := range readAll[int64](w, l.in[2]) {
+			if count := min(int(end), l.in[0].size(0)) - from; count > 0 {
+				if !yield(group, run{from, count}) {
+					return
+				}
+				from += count
+			}
+		}
+	}
+}
+
+func wholeMatrix[T float](w *workspace, t tensor) matrix[T] {
+	return denseMatrix(readAll[T](w, t), t.size(0), t.size(1))
+}
+
+func groupedMatMul[T float](l *launch, w *workspace) {
+	weights, x := l.in[1], wholeMatrix[T](w, l.in[0])
+	own, out := newMatrix[T](w, weights.size(0), weights.size(2)), newMatrix[T](w, x.rows, l.out[0].size(1))
+	own.flipped = !l.Attrs.Inverse
+	for group, r := range runs(l, w) {
+		own.load(weights, group*own.columns, weights.size(1)*own.columns)
+		gemm(1, x.band(r.from, r.count), own, 0, out.band(r.from, r.count))
+	}
+	writeRow(l.out[0], 0, out.data)
+}
+
+func groupedOuter[T float](l *launch, w *workspace) {
+	out, dy, x := l.out[0], wholeMatrix[T](w, l.in[0]), wholeMatrix[T](w, l.in[1])
+	own := newMatrix[T](w, out.size(0), out.size(2))
+	clear(out.data)
+	for group, r := range runs(l, w) {
+		gemm(1, dy.band(r.from, r.count).flip(), x.band(r.from, r.count), 0, own)
+		own.store(out, group*own.columns, out.size(1)*own.columns)
+	}
+}
