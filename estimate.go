@@ -2,8 +2,10 @@ package lockstep
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/lockstep-ml/lockstep/internal/fake/simulate"
+	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
 // An Estimate is a simulated step; docs/costs.md gives the model and its limits.
@@ -24,6 +26,8 @@ type Estimate struct {
 	Fits bool `json:"fits"`
 	// Recompute says in words what the slowest rank recomputes.
 	Recompute string `json:"recompute"`
+	// Assumes lists what the figures rest on that only the data can settle.
+	Assumes []string `json:"assumes,omitempty"`
 	// Collectives are rank 0's, for one step.
 	Collectives []Traffic `json:"collectives"`
 	// Exposed are the slowest rank's waits, the longest first.
@@ -57,6 +61,9 @@ func (p *Program) Estimate() Estimate {
 	job := p.result.Job
 	e := Estimate{GPU: p.target.GPU.Name, PeakMemoryBytes: p.PeakMemory(), Collectives: []Traffic{}, Exposed: []Exposure{}}
 	e.Fits = p.result.Overflow() == nil && e.PeakMemoryBytes+p.reserve <= p.target.GPU.MemoryBytes
+	if slices.ContainsFunc(job.Programs, routes) {
+		e.Assumes = []string{"routing is balanced, so every rank's experts get as many rows as it sends; exchanges are priced with their padding"}
+	}
 	var slowest simulate.Step
 	var flops float64
 	steps := simulate.Plan(p.result.Plan, p.target)
@@ -83,4 +90,8 @@ func (p *Program) Estimate() Estimate {
 		})
 	}
 	return e
+}
+
+func routes(g *ir.Graph) bool {
+	return slices.ContainsFunc(g.Nodes, func(n *ir.Node) bool { return n.Op == ir.GroupedMatMul })
 }

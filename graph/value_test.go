@@ -228,7 +228,8 @@ func TestEveryMethodHasACase(t *testing.T) {
 		_, tensor := tensorCases()[method.Name]
 		_, collective := collectiveCases[method.Name]
 		describes := slices.Contains([]string{"Builder", "Type", "DType", "Shape", "String"}, method.Name)
-		require.True(t, elementwise || tensor || collective || describes, method.Name)
+		routes := method.Name == "TopK" || method.Name == "Route" // see routing_test.go
+		require.True(t, elementwise || tensor || collective || describes || routes, method.Name)
 	}
 }
 
@@ -249,9 +250,9 @@ func TestMistakesEndTheTraceAtTheirLine(t *testing.T) {
 		"scalar":                func(x value) { x.Builder().Grad(x, x) },
 		"State":                 func(x value) { x.Builder().Update(x, x) },
 		"attention":             func(x value) { x.Attention(x, x, graph.AttentionOptions{}) },
-		"keys and values": func(x value) {
+		"a key for each query": func(x value) {
 			keys := x.Reshape(1, 2, 1, 3)
-			keys.Slice(1, 0, 1).Attention(keys, keys, graph.AttentionOptions{Causal: true, Unfused: true})
+			keys.Attention(keys.Slice(1, 0, 1), keys.Slice(1, 0, 1), graph.AttentionOptions{Causal: true, Unfused: true})
 		},
 		"root":           func(x value) { x.Broadcast(graph.Over("r"), 2) },
 		"group is empty": func(x value) { x.AllReduce(graph.Ranks(), graph.Sum) },

@@ -11,7 +11,6 @@ import (
 // gpt2 is the decoder with learned positions, LayerNorm and a plain MLP. weights.go maps its
 // parameters to those of transformers.
 type gpt2 struct {
-	net         *Net
 	config      hfconfig.Config
 	embed, head *Embedding
 	positions   *Param
@@ -27,7 +26,7 @@ type gpt2Block struct {
 func newGPT2(n *Net, c hfconfig.Config) *gpt2 {
 	hidden, ffn, heads := int(c.Hidden), int(c.FFN), int(c.Heads)
 	m := &gpt2{
-		net: n, config: c, embed: n.Embedding("transformer.wte", int(c.Vocab), hidden, c.InitStd),
+		config: c, embed: n.Embedding("transformer.wte", int(c.Vocab), hidden, c.InitStd),
 		positions: n.Param("transformer.wpe.weight", []int{int(c.Positions), hidden}, graph.Normal(0, c.InitStd)),
 	}
 	// The layers that write to the residual stream start smaller, since their outputs add up.
@@ -55,34 +54,30 @@ func newGPT2(n *Net, c hfconfig.Config) *gpt2 {
 	return m
 }
 
-func (m *gpt2) layers(batch, seq int) []layer {
-	b, c := m.net.b, m.config
-	byHead := []int{batch, seq, -1, int(c.HeadSize)}
-
-	layers := []layer{func(ids graph.Value) graph.Value {
-		x := m.embed.Apply(ids)
-		places := b.Iota(graph.I32, []int{batch, seq}, m.net.Batch(), 1).Reshape(-1).Reshard(m.net.residual())
-		return x.Add(m.positions.Value().Gather(places)).Dropout(c.EmbedDropout)
+func (m *gpt2) layers(s sequences) []layer {
+	c, size := m.config, int(m.config.HeadSize)
+	layers := []layer{func(a *activations) {
+		places := s.arrange(s.b.Iota(graph.I32, []int{s.count, s.length}, s.batch(), 1)).Reshard(s.residual())
+		a.x = s.dropout(m.embed.Apply(a.x).Add(m.positions.Value().Gather(places)), c.EmbedDropout)
 	}}
 	for i, l := range m.blocks {
-		options := graph.AttentionOptions{Causal: true, Scale: 1, Unfused: m.net.UnfusedAttention, Dropout: c.AttentionDropout}
+		options := graph.AttentionOptions{Scale: 1, Dropout: c.AttentionDropout}
 		if !c.UnscaledAttention {
-			options.Scale /= math.Sqrt(float64(c.HeadSize))
+			options.Scale /= math.Sqrt(float64(size))
 		}
 		if c.ScaleByInverseLayer {
 			options.Scale /= float64(i + 1)
 		}
-		layers = append(layers, block(b, i, func(x graph.Value) graph.Value {
-			h := l.attentionNorm.Apply(x)
-			q := l.q.Apply(h).Reshape(byHead...)
-			k := l.k.Apply(h).Reshape(byHead...)
-			v := l.v.Apply(h).Reshape(byHead...)
-			h = q.Attention(k, v, options)
-			x = x.Add(l.o.Apply(h.Reshape(batch*seq, -1)).Dropout(c.ResidualDropout))
+		layers = append(layers, block(s.b, i, func(a *activations) {
+			h := l.attentionNorm.Apply(a.x)
+			q := s.heads(l.q.Apply(h), size)
+			k := s.heads(l.k.Apply(h), size)
+			v := s.heads(l.v.Apply(h), size)
+			a.x = a.x.Add(s.dropout(l.o.Apply(s.attend(q, k, v, options)), c.ResidualDropout))
 
-			h = activate(l.up.Apply(l.mlpNorm.Apply(x)), c.Activation)
-			return x.Add(l.down.Apply(h).Dropout(c.ResidualDropout))
+			h = activate(l.up.Apply(l.mlpNorm.Apply(a.x)), c.Activation)
+			a.x = a.x.Add(s.dropout(l.down.Apply(h), c.ResidualDropout))
 		}))
 	}
-	return append(layers, func(x graph.Value) graph.Value { return m.head.Logits(m.norm.Apply(x)) })
+	return append(layers, func(a *activations) { a.x = m.head.Logits(m.norm.Apply(a.x)) })
 }

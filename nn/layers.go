@@ -51,7 +51,7 @@ func (l *Linear) Apply(x graph.Value) graph.Value {
 	n := l.net
 	n.b.Helper()
 	if x = x.Cast(n.DType); l.split == SplitOutputs {
-		x = x.Reshard(n.batch())
+		x = x.Reshard(n.rows())
 	}
 	y := x.MatMul(l.weight.Value().Transpose())
 	if l.split == SplitInputs {
@@ -113,5 +113,5 @@ func (e *Embedding) Apply(ids graph.Value) graph.Value {
 // Logits scores rows against every token. They stay split over tp, as the losses in package graph allow.
 func (e *Embedding) Logits(x graph.Value) graph.Value {
 	e.net.b.Helper()
-	return x.Reshard(e.net.batch()).MatMul(e.table.Value().Transpose())
+	return x.Reshard(e.net.rows()).MatMul(e.table.Value().Transpose())
 }

@@ -8,10 +8,10 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/hfconfig"
 )
 
-// llama is the decoder with rotary positions, RMSNorm, grouped-query attention and a gated MLP.
+// llama is the decoder with rotary positions, RMSNorm, grouped-query attention and a gated MLP
+// or a mixture of them: Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE, as the config says.
 // Its parameters have the names and shapes that transformers gives them.
 type llama struct {
-	net         *Net
 	config      hfconfig.Config
 	embed, head *Embedding
 	blocks      []llamaBlock
@@ -23,11 +23,12 @@ type llamaBlock struct {
 	q, k, v, o             *Linear
 	qNorm, kNorm           *Norm
 	gate, up, down         *Linear
+	mixture                *mixture // in their place
 }
 
 func newLlama(n *Net, c hfconfig.Config) *llama {
 	hidden, ffn, heads, kvHeads, size := int(c.Hidden), int(c.FFN), int(c.Heads), int(c.KVHeads), int(c.HeadSize)
-	m := &llama{net: n, config: c, embed: n.Embedding("model.embed_tokens", int(c.Vocab), hidden, c.InitStd)}
+	m := &llama{config: c, embed: n.Embedding("model.embed_tokens", int(c.Vocab), hidden, c.InitStd)}
 	for i := range c.Layers {
 		name := fmt.Sprintf("model.layers.%d.", i)
 		linear := func(suffix string, in, out int, split Split, heads int, bias bool) *Linear {
@@ -41,9 +42,13 @@ func newLlama(n *Net, c hfconfig.Config) *llama {
 			v:             linear("self_attn.v_proj", hidden, kvHeads*size, SplitOutputs, kvHeads, c.QKVBias),
 			o:             linear("self_attn.o_proj", heads*size, hidden, SplitInputs, heads, c.OutBias),
 			mlpNorm:       n.RMSNorm(name+"post_attention_layernorm", hidden, c.NormEps),
-			gate:          linear("mlp.gate_proj", hidden, ffn, SplitOutputs, 0, c.MLPBias),
-			up:            linear("mlp.up_proj", hidden, ffn, SplitOutputs, 0, c.MLPBias),
-			down:          linear("mlp.down_proj", ffn, hidden, SplitInputs, 0, c.MLPBias),
+		}
+		if c.Mixture.Experts > 0 && !c.Mixture.DenseLayers.Has(i) {
+			block.mixture = newMixture(n, name, c)
+		} else {
+			block.gate = linear("mlp.gate_proj", hidden, ffn, SplitOutputs, 0, c.MLPBias)
+			block.up = linear("mlp.up_proj", hidden, ffn, SplitOutputs, 0, c.MLPBias)
+			block.down = linear("mlp.down_proj", ffn, hidden, SplitInputs, 0, c.MLPBias)
 		}
 		if c.QKNorm {
 			block.qNorm = n.RMSNorm(name+"self_attn.q_norm", size, c.NormEps)
@@ -57,34 +62,38 @@ func newLlama(n *Net, c hfconfig.Config) *llama {
 	return m
 }
 
-func (m *llama) layers(batch, seq int) []layer {
-	b, c := m.net.b, m.config
-	frequencies := b.Const(graph.F32, []int{int(c.HeadSize / 2)}, rotaryFrequencies(c))
-	angles := b.Iota(graph.F32, []int{seq, 1}, graph.Layout{}, 0).Mul(frequencies)
+func (m *llama) layers(s sequences) []layer {
+	b, c, size := s.b, m.config, int(m.config.HeadSize)
+	frequencies := b.Const(graph.F32, []int{size / 2}, rotaryFrequencies(c))
+	angles := s.positions().Cast(graph.F32).Reshape(-1, 1).Mul(frequencies)
 	cos, sin := angles.Cos(), angles.Sin()
-	options := graph.AttentionOptions{Causal: true, Unfused: m.net.UnfusedAttention, Dropout: c.AttentionDropout}
-	byHead := []int{batch, seq, -1, int(c.HeadSize)}
 
-	layers := []layer{func(ids graph.Value) graph.Value { return m.embed.Apply(ids) }}
+	layers := []layer{func(a *activations) { a.x = m.embed.Apply(a.x) }}
 	for i, l := range m.blocks {
-		layers = append(layers, block(b, i, func(x graph.Value) graph.Value {
-			h := l.attentionNorm.Apply(x)
-			q := l.q.Apply(h).Reshape(byHead...)
-			k := l.k.Apply(h).Reshape(byHead...)
-			v := l.v.Apply(h).Reshape(byHead...)
+		options := graph.AttentionOptions{Dropout: c.AttentionDropout}
+		if !c.FullLayers.Has(int64(i)) {
+			options.Window = int(c.SlidingWindow)
+		}
+		layers = append(layers, block(b, i, func(a *activations) {
+			h := l.attentionNorm.Apply(a.x)
+			q := s.heads(l.q.Apply(h), size)
+			k := s.heads(l.k.Apply(h), size)
+			v := s.heads(l.v.Apply(h), size)
 			if c.QKNorm {
 				q, k = l.qNorm.Apply(q), l.kNorm.Apply(k)
 			}
-			h = q.Rotary(cos, sin).Attention(k.Rotary(cos, sin), v, options)
-			x = x.Add(l.o.Apply(h.Reshape(batch*seq, -1)))
+			a.x = a.x.Add(l.o.Apply(s.attend(q.Rotary(cos, sin), k.Rotary(cos, sin), v, options)))
 
-			h = l.mlpNorm.Apply(x)
+			if h = l.mlpNorm.Apply(a.x); l.mixture != nil {
+				a.x = a.x.Add(l.mixture.apply(h, a))
+				return
+			}
 			gate := l.gate.Apply(h)
 			up := l.up.Apply(h)
-			return x.Add(l.down.Apply(activate(gate, c.Activation).Mul(up)))
+			a.x = a.x.Add(l.down.Apply(activate(gate, c.Activation).Mul(up)))
 		}))
 	}
-	return append(layers, func(x graph.Value) graph.Value { return m.head.Logits(m.norm.Apply(x)) })
+	return append(layers, func(a *activations) { a.x = m.head.Logits(m.norm.Apply(a.x)) })
 }
 
 // rotaryFrequencies are the radians by which each pair turns from one position to the next.

@@ -20,7 +20,7 @@ const (
 	Targets = "targets"
 )
 
-// A Model is a decoder-only language model: GPT-2, or Llama and its kin.
+// A Model is a decoder-only language model: GPT-2, or Llama and its kin, with or without experts.
 type Model struct {
 	config hfconfig.Config
 	folder string // where its weights may be
@@ -71,33 +71,42 @@ func (m *Model) Parameters() (int64, error) {
 
 // A decoder is a model family's layers.
 type decoder interface {
-	// layers lead, one after another, from token ids [batch × seq] to logits.
-	layers(batch, seq int) []layer
+	// layers lead, one after another, from a row for each token id to its logits.
+	layers(s sequences) []layer
 }
 
-type layer func(x graph.Value) graph.Value
+// activations are what one layer hands the next.
+type activations struct {
+	x graph.Value
+	// routing is empty, or holds the sums that the routers' auxiliary loss needs.
+	routing []graph.Value
+}
+
+type layer func(a *activations)
 
 // block is a layer that is a unit of recomputation.
 func block(b *graph.Builder, number int, apply layer) layer {
-	return func(x graph.Value) graph.Value {
-		b.Layer(fmt.Sprint("block.", number), func() { x = apply(x) })
-		return x
-	}
+	return func(a *activations) { b.Layer(fmt.Sprint("block.", number), func() { apply(a) }) }
 }
 
-// partsOf puts the tokens before the layers, and the loss after them.
-func partsOf(layers []layer, tokens, targets graph.Value) []graph.Part {
+// parts puts the tokens before the model's layers, and the loss after them.
+func (m *Model) parts(s sequences, tokens, targets graph.Value) []graph.Part {
+	layers := m.declare(s.Net).layers(s)
 	parts := make([]graph.Part, len(layers))
 	for i, apply := range layers {
 		parts[i] = func(index graph.Value, in []graph.Value) []graph.Value {
 			if i == 0 {
-				in = []graph.Value{tokens.Gather(index).Reshape(-1)}
+				in = []graph.Value{s.arrange(tokens.Gather(index))}
 			}
-			x := apply(in[0])
-			if i == len(layers)-1 {
-				x = x.NegLogLikelihood(targets.Gather(index).Reshape(-1)).Mean()
+			a := activations{in[0], in[1:]}
+			if apply(&a); i < len(layers)-1 {
+				return append([]graph.Value{a.x}, a.routing...)
 			}
-			return []graph.Value{x}
+			loss := a.x.NegLogLikelihood(s.arrange(targets.Gather(index))).Mean()
+			for _, sums := range a.routing {
+				loss = loss.Add(balanceLoss(m.config.Mixture, sums))
+			}
+			return []graph.Value{loss}
 		}
 	}
 	return parts
@@ -137,7 +146,7 @@ func (s Step) InputShape() ([]int, error) {
 	case s.Batch < 1 || s.Seq < 1 || s.MicroBatch < 0 || ranks < 1:
 		return nil, fmt.Errorf("the batch (%d), the sequence length (%d) and the micro-batch must be positive", s.Batch, s.Seq)
 	case s.Batch%ranks != 0:
-		return nil, fmt.Errorf("a batch of %d does not divide among %d data ranks (dp × fsdp)", s.Batch, ranks)
+		return nil, fmt.Errorf("a batch of %d does not divide among %d data ranks (dp × fsdp × ep)", s.Batch, ranks)
 	case s.MicroBatch == 0:
 		return []int{1, s.Batch, s.Seq}, nil
 	case share%s.MicroBatch != 0:
@@ -163,15 +172,16 @@ func (m *Model) Trace(s Step) (*graph.Job, error) {
 			c.Layers, stages, chunks)
 	case c.ModelType == "gpt2" && seq > c.Positions:
 		return nil, fmt.Errorf("a sequence of %d is longer than the model's %d positions", seq, c.Positions)
-	case c.SlidingWindow > 0 && seq > c.SlidingWindow:
-		return nil, fmt.Errorf("a sequence of %d is longer than the model's sliding_window of %d, which is not supported",
-			seq, c.SlidingWindow)
+	case s.Mesh.Size(cp) > 1 && s.Seq%(2*s.Mesh.Size(cp)) != 0:
+		return nil, fmt.Errorf("a sequence of %d does not divide into two chunks for each rank of cp=%d", seq, s.Mesh.Size(cp))
+	case s.Mesh.Size(ep) > 1 && (c.Mixture.Experts == 0 || c.Mixture.Experts%int64(s.Mesh.Size(ep)) != 0):
+		return nil, fmt.Errorf("the model's %d experts do not divide among ep=%d", c.Mixture.Experts, s.Mesh.Size(ep))
 	}
 	return graph.Trace(s.Mesh, func(b *graph.Builder) {
 		n := NewNet(b, s.Recipe)
-		model, layout := m.declare(n), graph.Layout{Dims: append([]graph.Dim{{}}, n.Batch().Dims...)}
+		layout := graph.Layout{Dims: append([]graph.Dim{{}}, n.Batch().Dims...)}
 		tokens, targets := b.Input(Tokens, graph.I32, shape, layout), b.Input(Targets, graph.I32, shape, layout)
-		n.TrainParts(shape[0], partsOf(model.layers(shape[1], s.Seq), tokens, targets)...)
+		n.TrainParts(shape[0], m.parts(sequences{n, shape[1], s.Seq}, tokens, targets)...)
 	})
 }
 

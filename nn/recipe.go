@@ -9,11 +9,13 @@ import (
 )
 
 // The mesh axes that a recipe knows. dp splits the batch and replicates the model, fsdp splits
-// both, tp splits the matmuls, and pp the layers.
+// both, ep the batch and the experts, cp the sequence, tp the matmuls, and pp the layers.
 const (
 	pp   = "pp"
 	dp   = "dp"
 	fsdp = "fsdp"
+	ep   = "ep"
+	cp   = "cp"
 	tp   = "tp"
 )
 
@@ -33,6 +35,9 @@ type Recipe struct {
 	// each stage gets; 0 stands for 1. Neither matters without pp.
 	Schedule   graph.Schedule
 	Interleave int
+	// CapacityFactor, if set, drops the tokens that a rank would send an expert beyond that many times
+	// its even share, which saves memory. With 0 none is dropped.
+	CapacityFactor float64
 }
 
 // A Split says how tp may cut a layer's weights.
@@ -62,8 +67,8 @@ func place(r Recipe, mesh graph.Mesh) (placement, error) {
 		}
 	}
 	for _, a := range mesh {
-		if a.Size > 1 && !slices.Contains([]string{pp, dp, fsdp, tp}, a.Name) {
-			return placement{}, fmt.Errorf("mesh axis %s is not supported; the recipe uses pp, dp, fsdp and tp", a.Name)
+		if a.Size > 1 && !slices.Contains([]string{pp, dp, fsdp, ep, cp, tp}, a.Name) {
+			return placement{}, fmt.Errorf("mesh axis %s is not supported; the recipe uses pp, dp, fsdp, ep, cp and tp", a.Name)
 		}
 	}
 	return placement{r, mesh}, nil
@@ -74,19 +79,23 @@ func (p placement) axes(names ...string) []string {
 	return slices.DeleteFunc(names, func(name string) bool { return p.mesh.Size(name) == 1 })
 }
 
-func (p placement) dataRanks() int { return p.mesh.Size(dp) * p.mesh.Size(fsdp) }
+func (p placement) dataRanks() int { return p.mesh.Size(dp) * p.mesh.Size(fsdp) * p.mesh.Size(ep) }
 
 func leading(axes []string) graph.Layout { return graph.Layout{Dims: []graph.Dim{{Axes: axes}}} }
 
-// batch is the layout of rows that every rank of tp holds.
-func (p placement) batch() graph.Layout { return leading(p.axes(dp, fsdp)) }
+// batch is the layout of whole sequences, and rows that of their tokens where every rank of tp holds them.
+func (p placement) batch() graph.Layout { return leading(p.axes(dp, fsdp, ep)) }
+func (p placement) rows() graph.Layout  { return leading(p.axes(dp, fsdp, ep, cp)) }
+
+// ownRows is the layout in which no two ranks hold the same row.
+func (p placement) ownRows() graph.Layout { return leading(p.axes(dp, fsdp, ep, cp, tp)) }
 
 // residual is the layout of rows between split matmuls.
 func (p placement) residual() graph.Layout {
 	if p.NoSequenceParallel {
-		return p.batch()
+		return p.rows()
 	}
-	return leading(p.axes(dp, fsdp, tp))
+	return p.ownRows()
 }
 
 // features cuts a dimension made of so many heads, or of single features if heads is 0. Heads stay

@@ -43,10 +43,22 @@ func (m *Model) describe() (params []paramShape, err error) {
 
 // A fileTensor is a tensor as transformers stores it: some parameters one after another along their
 // first dimension, and then perhaps transposed. GPT-2 keeps q, k and v as one, and matrices [in, out].
+// Or it is one expert's matrix, from a parameter [out, experts, in].
 type fileTensor struct {
 	safetensors.Entry
 	parts      []paramShape
 	transposed bool
+	expert     int
+}
+
+func (t fileTensor) ofExpert() bool { return len(t.parts[0].shape) == 3 }
+
+// eachRow visits the rows of an expert's matrix, and their places in the parameter.
+func (t fileTensor) eachRow(matrix, param []float32, visit func(own, stacked []float32)) {
+	shape := t.parts[0].shape
+	for row := range shape[0] {
+		visit(matrix[row*shape[2]:][:shape[2]], param[(row*shape[1]+t.expert)*shape[2]:][:shape[2]])
+	}
 }
 
 var attentionPart = regexp.MustCompile(`c_attn\.[qkv]\.`)
@@ -56,6 +68,14 @@ func (m *Model) fileTensors() ([]fileTensor, error) {
 	var tensors []fileTensor
 	index := map[string]int{}
 	for _, p := range params {
+		if len(p.shape) == 3 {
+			for expert := range p.shape[1] {
+				entry := safetensors.Entry{Name: strings.Replace(p.name, ".experts.", fmt.Sprint(".experts.", expert, "."), 1),
+					Shape: []int64{int64(p.shape[0]), int64(p.shape[2])}}
+				tensors = append(tensors, fileTensor{Entry: entry, parts: []paramShape{p}, expert: expert})
+			}
+			continue
+		}
 		name := attentionPart.ReplaceAllString(p.name, "c_attn.")
 		if _, known := index[name]; !known {
 			index[name] = len(tensors)
@@ -116,7 +136,7 @@ func (m *Model) OpenWeights() (*Weights, error) {
 var ignorable = regexp.MustCompile(`\.attn\.(masked_)?bias$|\.inv_freq$|^lm_head\.weight$`)
 
 func (w *Weights) match() error {
-	unused := w.files.Names()
+	used := map[string]bool{}
 	for i := range w.tensors {
 		t := &w.tensors[i]
 		shape, found := w.files.Shape(t.Name)
@@ -131,16 +151,19 @@ func (w *Weights) match() error {
 		case !slices.Equal(shape, t.Shape):
 			return fmt.Errorf("%s has shape %v where config.json implies %v", t.Name, shape, t.Shape)
 		}
-		unused = slices.DeleteFunc(unused, func(name string) bool { return name == t.Name })
+		used[t.Name] = true
 	}
-	if unused = slices.DeleteFunc(unused, ignorable.MatchString); len(unused) > 0 {
-		return fmt.Errorf("the weights hold %s, for which config.json has no place", unused[0])
+	for _, name := range w.files.Names() {
+		if !used[name] && !ignorable.MatchString(name) {
+			return fmt.Errorf("the weights hold %s, for which config.json has no place", name)
+		}
 	}
 	return nil
 }
 
 // Load hands each parameter to set, such as a session's Set, one at a time.
 func (w *Weights) Load(set func(name string, t tensor.Tensor) error) error {
+	var stack []float32
 	for _, t := range w.tensors {
 		data, err := w.files.Float32s(t.Name)
 		if err != nil {
@@ -148,6 +171,15 @@ func (w *Weights) Load(set func(name string, t tensor.Tensor) error) error {
 		}
 		if t.transposed {
 			data = transpose(data, t.Shape[0])
+		}
+		if t.ofExpert() {
+			if t.expert == 0 {
+				stack = make([]float32, t.parts[0].elements())
+			}
+			t.eachRow(data, stack, func(own, stacked []float32) { copy(stacked, own) })
+			if data = stack; t.expert+1 < t.parts[0].shape[1] {
+				continue
+			}
 		}
 		for _, p := range t.parts {
 			if err := set(p.name, tensor.New(tensor.WithShape(p.shape...), tensor.WithBacking(data[:p.elements()]))); err != nil {
@@ -167,8 +199,8 @@ func (m *Model) ExportOrder() ([]string, error) {
 	tensors, err := m.fileTensors()
 	var names []string
 	for _, t := range tensors {
-		for _, p := range t.parts {
-			names = append(names, p.name)
+		for i := 0; t.expert == 0 && i < len(t.parts); i++ {
+			names = append(names, t.parts[i].name)
 		}
 	}
 	return names, err
@@ -189,23 +221,23 @@ func (m *Model) Export(folder string, get func(name string) (*tensor.Dense, erro
 	for i, t := range tensors {
 		entries[i] = t.Entry
 	}
+	var params []float32 // those of the tensor being written
 	err = safetensors.Write(folder, entries, func(safetensors.Entry) (data []float32, err error) {
 		t := tensors[0]
-		tensors = tensors[1:]
-		for _, p := range t.parts {
-			part, err := get(p.name)
-			if err != nil {
+		if tensors = tensors[1:]; t.expert == 0 {
+			if params, err = t.collect(get); err != nil {
 				return nil, err
 			}
-			if part.Dtype() != tensor.Float32 || !slices.Equal(part.Shape(), p.shape) {
-				return nil, fmt.Errorf("%s is %v %v, not float32 %v", p.name, part.Dtype(), part.Shape(), p.shape)
-			}
-			data = append(data, part.Float32s()...)
 		}
-		if t.transposed {
-			data = transpose(data, t.Shape[1])
+		switch {
+		case t.transposed:
+			return transpose(params, t.Shape[1]), nil
+		case t.ofExpert():
+			data = make([]float32, t.Shape[0]*t.Shape[1])
+			t.eachRow(data, params, func(own, stacked []float32) { copy(own, stacked) })
+			return data, nil
 		}
-		return data, nil
+		return params, nil
 	})
 	if err != nil {
 		return err
@@ -215,4 +247,19 @@ func (m *Model) Export(folder string, get func(name string) (*tensor.Dense, erro
 		return err
 	}
 	return os.Rename(draft, filepath.Join(folder, configFile))
+}
+
+// collect gets the parameters that the tensor is made from, one after another.
+func (t fileTensor) collect(get func(name string) (*tensor.Dense, error)) (data []float32, err error) {
+	for _, p := range t.parts {
+		part, err := get(p.name)
+		if err != nil {
+			return nil, err
+		}
+		if part.Dtype() != tensor.Float32 || !slices.Equal(part.Shape(), p.shape) {
+			return nil, fmt.Errorf("%s is %v %v, not float32 %v", p.name, part.Dtype(), part.Shape(), p.shape)
+		}
+		data = append(data, part.Float32s()...)
+	}
+	return data, nil
 }

@@ -79,6 +79,9 @@ func (r estimateResult) print(w io.Writer) {
 		rows = append(rows, []string{"Parameters", units.Count(float64(r.Parameters))},
 			[]string{"Throughput", units.Count(r.TokensPerSecond) + " tokens/s"})
 	}
+	for _, assumption := range r.Assumes {
+		rows = append(rows, []string{"Assumes", assumption})
+	}
 	if len(r.Collectives) == 0 {
 		printTable(w, "", rows...)
 		return

@@ -35,6 +35,7 @@ type jobFlags struct {
 
 	model, mesh, dtype, reduceDType, attention, schedule string
 	batch, seq, microBatch, zero, interleave             int
+	capacityFactor                                       float64
 	sequenceParallel                                     bool
 
 	recompute, memoryLimit, gpu, network string
@@ -55,6 +56,7 @@ func addJobFlags(cmd *cobra.Command) *jobFlags {
 	f.BoolVar(&j.sequenceParallel, "sequence-parallel", true, "with tp, shard the sequence between the matmul regions")
 	f.StringVar(&j.schedule, "schedule", "1f1b", "with pp, the order of micro-batches: gpipe, 1f1b or zero-bubble")
 	f.IntVar(&j.interleave, "interleave", 1, "with pp, the chunks of the model that each stage gets")
+	f.Float64Var(&j.capacityFactor, "capacity-factor", 0, "with experts, drop the tokens past this multiple of an even share (default none dropped)")
 	f.StringVar(&j.dtype, "dtype", "", "compute type, f32 or bf16 (default bf16, or f32 to train on the CPU)")
 	f.StringVar(&j.reduceDType, "reduce-dtype", "f32", "type of gradient reductions, f32 or bf16")
 	f.StringVar(&j.attention, "attention", "fused", "fused or unfused")
@@ -129,7 +131,7 @@ func (j *jobFlags) trace(args []string, defaultDType string) (out job, err error
 
 func (j *jobFlags) step(defaultDType string) (nn.Step, error) {
 	s := nn.Step{Batch: j.batch, Seq: j.seq, MicroBatch: j.microBatch}
-	s.Recipe = nn.Recipe{ZeRO: j.zero, NoSequenceParallel: !j.sequenceParallel, Interleave: j.interleave}
+	s.Recipe = nn.Recipe{ZeRO: j.zero, NoSequenceParallel: !j.sequenceParallel, Interleave: j.interleave, CapacityFactor: j.capacityFactor}
 	if j.dtype != "" {
 		defaultDType = j.dtype
 	}
@@ -146,6 +148,8 @@ func (j *jobFlags) step(defaultDType string) (nn.Step, error) {
 		return s, errors.New("--batch and --seq are needed, and must be positive")
 	case j.zero < 1 || j.zero > 3:
 		return s, fmt.Errorf("--zero is %d; choose from 1, 2, 3", j.zero)
+	case !(j.capacityFactor >= 0):
+		return s, errors.New("--capacity-factor must not be negative")
 	case j.interleave < 1:
 		return s, errors.New("--interleave must be positive")
 	case j.microBatch < 1 && j.modelFlags.Changed("micro-batch"):

@@ -22,12 +22,13 @@ func parameterCount(c Config) int64 {
 	if c.ModelType == "gpt2" {
 		return count + (c.Positions+2)*c.Hidden + c.Layers*(attention+2*c.Hidden*c.FFN+c.FFN+9*c.Hidden)
 	}
-	return count + c.Hidden + c.Layers*(attention+3*c.Hidden*c.FFN+2*c.Hidden)
+	mlps := 3*c.Hidden*c.FFN*max(c.Mixture.Experts, 1) + c.Mixture.Experts*c.Hidden
+	return count + c.Hidden + c.Layers*(attention+mlps+2*c.Hidden)
 }
 
 func TestPresetsHaveTheirPublishedSizesAndExport(t *testing.T) {
 	counts := map[string]int64{
-		"tiny": 656_512, "gpt2": 124_439_808, "llama-3.2-1b": 1_235_814_400,
+		"tiny": 656_512, "gpt2": 124_439_808, "llama-3.2-1b": 1_235_814_400, "mixtral-8x7b": 46_702_792_704,
 		"llama-3.1-8b": 8_030_261_248, "llama-3.1-70b": 70_553_706_496, "llama-3.1-405b": 405_853_388_800,
 	}
 	require.Len(t, Presets(), len(counts))

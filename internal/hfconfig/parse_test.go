@@ -93,7 +93,7 @@ func TestRefusals(t *testing.T) {
 		{llama("")[:30], "cut off"},
 		{llama(`"a":` + strings.Repeat("[", 32)), "32 levels"},
 		{llama("") + strings.Repeat(" ", MaxFileBytes), "too large"},
-		{sample("gemma2", ""), `"gemma2" is not supported; supported: gpt2, llama, mistral, qwen2, qwen3`},
+		{sample("gemma2", ""), `"gemma2" is not supported; supported: gpt2, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe`},
 		{without(llama(""), `"hidden_size":64`), "hidden_size is missing"},
 		{without(sample("gpt2", ""), `"n_head":8`), "n_head is missing"},
 		{without(sample("qwen3", ""), `"head_dim":null`), "head_dim is missing"},
@@ -117,7 +117,11 @@ func TestRefusals(t *testing.T) {
 		{llama(`"quantization_config":{}`), "quantization_config"},
 		{sample("gpt2", `"add_cross_attention":true`), "add_cross_attention"},
 		{sample("gpt2", `"hidden_size":32`), "differ"},
-		{sample("qwen2", `"use_sliding_window":true,"sliding_window":16,"max_window_layers":1`), "only some layers"},
+		{sample("mistral", `"layer_types":["full_attention"]`), "layer_types has 1 entries"},
+		{sample("mixtral", `"num_experts_per_tok":2`), "num_local_experts"},
+		{sample("mixtral", `"num_local_experts":2,"num_experts_per_tok":3`), "must not exceed"},
+		{sample("mixtral", `"num_local_experts":2,"num_experts_per_tok":1,"router_jitter_noise":0.1`), "router_jitter_noise"},
+		{sample("qwen3_moe", `"num_experts":2,"num_experts_per_tok":1`), "moe_intermediate_size"},
 	} {
 		_, err := Parse([]byte(c.text))
 		require.ErrorContains(t, err, c.cause)

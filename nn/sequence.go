@@ -1,0 +1,120 @@
+package nn
+
+import (
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/graph"
+)
+
+// sequences are those of one micro-batch, as the recipe spreads their tokens. A model sees a row for
+// each token, and asks here for all that depends on a token's position.
+//
+// Under cp each sequence is cut into 2·cp chunks, of which rank i holds chunks i and 2·cp-1-i, so that
+// causal attention costs every rank the same. Rows stand rank by rank.
+type sequences struct {
+	*Net
+	count, length int
+}
+
+func (s sequences) shards() int { return s.mesh.Size(cp) }
+
+// places counts along a sequence as cp shards it.
+func (s sequences) places() graph.Value {
+	return s.b.Iota(graph.I32, []int{s.length}, leading(s.axes(cp)), 0)
+}
+
+// chunked is each place's chunk and its offset there, and the length of a chunk.
+func (s sequences) chunked() (chunk, offset graph.Value, size float64) {
+	size = float64(s.length / (2 * s.shards()))
+	chunk = s.places().Div(s.b.Scalar(graph.I32, size))
+	return chunk, s.places().Sub(chunk.Scale(size)), size
+}
+
+// positions is the position in its sequence of the token at each place.
+func (s sequences) positions() graph.Value {
+	if s.shards() == 1 {
+		return s.places()
+	}
+	chunk, offset, size := s.chunked()
+	shard := chunk.Div(s.b.Scalar(graph.I32, 2))
+	mirrored := shard.Neg().Shift(float64(2*s.shards() - 1))
+	return chunk.Equal(shard.Scale(2)).Select(shard, mirrored).Scale(size).Add(offset)
+}
+
+// homes is the inverse of positions.
+func (s sequences) homes() graph.Value {
+	chunk, offset, size := s.chunked()
+	early := chunk.Less(s.b.Scalar(graph.I32, float64(s.shards())))
+	return early.Select(chunk.Scale(2), chunk.Scale(-2).Shift(float64(4*s.shards()-1))).Scale(size).Add(offset)
+}
+
+// swapped is the order of x's dimensions with d and the next one swapped.
+func swapped(x graph.Value, d int) []int {
+	order := make([]int, len(x.Shape()))
+	for i := range order {
+		order[i] = i
+	}
+	order[d], order[d+1] = d+1, d
+	return order
+}
+
+// reorder picks the given places of x [count, length, ...].
+func (s sequences) reorder(x graph.Value, places func() graph.Value) graph.Value {
+	if s.shards() == 1 {
+		return x
+	}
+	return x.Transpose(swapped(x, 0)...).Gather(places()).Transpose(swapped(x, 0)...)
+}
+
+// regroup swaps the middle two of four leading dimensions. One of them is cp's, so no data moves.
+func (s sequences) regroup(x graph.Value, middle [2]int, rest []int) graph.Value {
+	if s.shards() == 1 {
+		return x
+	}
+	x = x.Reshape(slices.Concat([]int{s.dataRanks()}, middle[:], []int{s.length / s.shards()}, rest)...)
+	return x.Transpose(swapped(x, 1)...)
+}
+
+// toRows makes rows of x [count, length, ...], whose tokens are in their places.
+func (s sequences) toRows(x graph.Value) graph.Value {
+	s.b.Helper()
+	rest := x.Shape()[2:]
+	x = s.regroup(x, [2]int{s.count / s.dataRanks(), s.shards()}, rest)
+	return x.Reshape(append([]int{-1}, rest...)...)
+}
+
+// arrange makes rows of x [count, length, ...], whose tokens are in their order.
+func (s sequences) arrange(x graph.Value) graph.Value {
+	s.b.Helper()
+	return s.toRows(s.reorder(x, s.positions))
+}
+
+// heads views rows as [count, length, heads, size].
+func (s sequences) heads(x graph.Value, size int) graph.Value {
+	s.b.Helper()
+	return s.regroup(x, [2]int{s.shards(), s.count / s.dataRanks()}, x.Shape()[1:]).Reshape(s.count, s.length, -1, size)
+}
+
+// attend is causal attention among what heads gives, as rows.
+func (s sequences) attend(q, k, v graph.Value, o graph.AttentionOptions) graph.Value {
+	s.b.Helper()
+	var out graph.Value
+	if o.Causal, o.Unfused = true, s.UnfusedAttention; o.Unfused || o.Dropout > 0 {
+		// Every score is computed, so balance is free, and dropout counts tokens in their order.
+		out = s.reorder(s.reorder(q, s.homes).Attention(s.reorder(k, s.homes), s.reorder(v, s.homes), o), s.positions)
+	} else {
+		o.Zigzag = true
+		out = q.Attention(k, v, o)
+	}
+	return s.toRows(out.Reshape(s.count, s.length, -1))
+}
+
+// dropout drops the same elements of the rows on any mesh.
+func (s sequences) dropout(x graph.Value, p float64) graph.Value {
+	s.b.Helper()
+	if s.shards() == 1 || p == 0 {
+		return x.Dropout(p)
+	}
+	draws := s.arrange(s.b.Uniform([]int{s.count, s.length, x.Shape()[1]}, s.batch())).Reshard(s.residual())
+	return draws.Less(s.b.Scalar(graph.F32, p)).Select(s.b.Scalar(x.DType(), 0), x.Scale(1/(1-p)))
+}
