@@ -14,7 +14,7 @@ const (
 	// plainEfficiency is the share of their peak that f32 and f64 arithmetic sustain.
 	plainEfficiency = 0.7
 	// groupedEfficiency is what our grouped matmul sustains, as a share of what the library's plain one does.
-	groupedEfficiency = 0.5
+	groupedEfficiency = 0.46
 	// matMulTile is the edge of the output tile that one multiprocessor works on.
 	matMulTile = 128
 )

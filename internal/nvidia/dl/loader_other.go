@@ -16,3 +16,6 @@ func open(soname string) (uintptr, error) {
 func lookup(uintptr, string) uintptr { return 0 }
 
 func register[F any](*F, uintptr) {}
+
+// KeepSignals has nothing to defend against here.
+func KeepSignals() (release func()) { return func() {} }

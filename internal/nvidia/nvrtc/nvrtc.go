@@ -83,6 +83,7 @@ func Compile(source string, smMajor, smMinor int) ([]byte, error) {
 }
 
 func compile(source string, options []string) (cubin []byte, err error) {
+	defer dl.KeepSignals()()
 	var p program
 	if err := check("nvrtcCreateProgram", nvrtcCreateProgram(&p, source, "kernel.cu", 0, 0, 0)); err != nil {
 		return nil, err

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/dl"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
 )
 
@@ -23,6 +24,7 @@ func Open(ctx context.Context, plan *lower.Plan, o Options) (*Rank, error) {
 	if err := configureNCCL(program, o); err != nil {
 		return nil, err
 	}
+	defer dl.KeepSignals()()
 	device, err := openGPU(o)
 	if err != nil {
 		return nil, err
