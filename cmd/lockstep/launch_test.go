@@ -85,6 +85,17 @@ func TestRunRestartsALostRankFromTheCheckpoint(t *testing.T) {
 	require.Equal(t, spawn(t, smallTraining(t, fmt.Sprint("--mesh fsdp=2 --steps ", len(steps)))).finished(), steps)
 }
 
+func TestRunNamesAndEndsAFrozenRank(t *testing.T) {
+	t.Parallel()
+	pids := t.TempDir()
+	job := spawn(t, supervising(t, "-n 2", notingPID(pids, smallTraining(t, "--mesh dp=2 --timeout 3s"+endless)...)...))
+	job.awaitSteps(1)
+	require.NoError(t, syscall.Kill(pidIn(pids+"/0"), syscall.SIGSTOP))
+	require.Contains(t, job.blames(0), "frozen")
+	require.Equal(t, 1, strings.Count(job.stderr(), "frozen"))
+	require.True(t, gone(pidIn(pids+"/0")))
+}
+
 func TestRunReportsAnErrorOnceAndDoesNotRepeatIt(t *testing.T) {
 	for script, want := range map[string]struct {
 		status int

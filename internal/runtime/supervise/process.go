@@ -147,8 +147,7 @@ func firstCause(first *process, ranks []*process) *Failure {
 		return first.exit()
 	}
 	f := &Failure{Reason: report.Error(), transient: report.Transient}
-	if i := slices.IndexFunc(ranks, func(p *process) bool { return p.rank == report.Rank }); i >= 0 {
-		culprit := ranks[i]
+	if culprit := find(ranks, report.Rank); culprit != nil {
 		if report.Lost && culprit.unprompted {
 			f = culprit.exit()
 			if report.Here != "" {
@@ -161,6 +160,13 @@ func firstCause(first *process, ranks []*process) *Failure {
 		}
 	}
 	return f
+}
+
+func find(ranks []*process, rank int) *process {
+	if i := slices.IndexFunc(ranks, func(p *process) bool { return p.rank == rank }); i >= 0 {
+		return ranks[i]
+	}
+	return nil
 }
 
 func (p *process) exit() *Failure {

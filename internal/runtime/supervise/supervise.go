@@ -15,6 +15,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/lockstep-ml/lockstep/internal/runtime/cluster"
 	"github.com/lockstep-ml/lockstep/internal/runtime/rendezvous"
 )
 
@@ -160,6 +161,11 @@ func (s *supervisor) wait(ranks []*process, exits <-chan *process) (first *proce
 			signalAll(sig)
 		case <-terminate:
 			signalAll(syscall.SIGTERM)
+			if report := cluster.ReadReport(first.report); report != nil && report.Transient {
+				if culprit := find(ranks, report.Rank); culprit != nil { // a frozen rank heeds nothing less
+					culprit.signal(os.Kill)
+				}
+			}
 			kill = time.After(exitGrace)
 		case <-kill:
 			signalAll(os.Kill)
