@@ -4,6 +4,8 @@ GOLANGCI_LINT ?= $(or $(shell command -v golangci-lint),go run github.com/golang
 # The packages whose goroutines share memory.
 CONCURRENT := . ./internal/runtime/... ./runtime/...
 
+BENCHMARKED = $(sort $(dir $(shell grep -rl --include='*_test.go' '^func Benchmark' .)))
+
 .PHONY: build test race demo lint bench bench-gpu bin/bench
 
 build:
@@ -29,7 +31,7 @@ lint:
 # PYTHON names the interpreter of the peers, and BENCHFLAGS passes flags, such as -only gpt2-4x512.
 bench: build bin/bench
 	bin/bench $(BENCHFLAGS)
-	CUDA_VISIBLE_DEVICES= go test -p 1 -run '^$$' -bench . -benchmem ./...
+	CUDA_VISIBLE_DEVICES= go test -p 1 -run '^$$' -bench . -benchmem $(BENCHMARKED)
 
 bench-gpu: build bin/bench
 	bin/bench -gpu $(BENCHFLAGS)
