@@ -27,6 +27,7 @@ type build struct {
 
 	clean      *ir.Graph
 	layers     int
+	retrying   bool
 	settled    *ir.Graph // clean, after the second stretch with the choice below
 	settledFor passes.Recompute
 	best       *attempt
@@ -40,15 +41,26 @@ type attempt struct {
 
 func (b *build) fits() bool { return b.best.program.ArenaBytes <= b.MemoryLimit }
 
+// advance runs passes on a kept graph. Most jobs fit at the first attempt, so that one uses the graph
+// up, and only later ones work on copies.
+func (b *build) advance(kept **ir.Graph, config *passes.Config, from, to int) *ir.Graph {
+	g := *kept
+	if b.retrying {
+		g = g.Clone()
+	} else {
+		*kept = nil
+	}
+	return b.run(g, config, from, to)
+}
+
 func (b *build) run(g *ir.Graph, config *passes.Config, from, to int) *ir.Graph {
-	g = g.Clone()
 	passes.Run(g, config, max(from, b.from), to)
 	return g
 }
 
 // fit climbs the ladder of recomputation from the first rung whose live memory is within the limit.
 func (b *build) fit(config passes.Config) error {
-	b.clean = b.run(b.traced, &config, 0, recomputePass)
+	b.clean = b.run(b.traced.Clone(), &config, 0, recomputePass)
 	defer func() { b.clean, b.settled = nil, nil }()
 	b.layers = len(passes.Layers(b.clean))
 	ladder := []passes.Recompute{{Mode: b.Recompute}}
@@ -112,7 +124,10 @@ func firstWithin(low, high int, excess func(int) int64) int {
 
 func (b *build) settle(config *passes.Config) *ir.Graph {
 	if b.settled == nil || b.settledFor != config.Recompute {
-		b.settled, b.settledFor = b.run(b.clean, config, recomputePass, spendingPass), config.Recompute
+		if b.clean == nil {
+			b.clean, b.retrying = b.run(b.traced.Clone(), config, 0, recomputePass), true
+		}
+		b.settled, b.settledFor = b.advance(&b.clean, config, recomputePass, spendingPass), config.Recompute
 	}
 	return b.settled
 }
@@ -126,7 +141,8 @@ func (b *build) squeeze(config passes.Config, excess int64, lastResort bool) err
 		config.Ceiling = 2 * (b.MemoryLimit + excess)
 	}
 	for tries := 0; ; tries++ {
-		g := b.run(b.settle(&config), &config, spendingPass, allPasses)
+		b.settle(&config)
+		g := b.advance(&b.settled, &config, spendingPass, allPasses)
 		program, err := lower.Graph(g, b.transfers)
 		if err != nil {
 			return err
