@@ -49,7 +49,7 @@ func Plan(plan *lower.Plan, target cost.Target) []Step {
 	if count == 1 {
 		return steps
 	}
-	end := together(plan, plays)
+	end := together(plan, plays, nil)
 	for i := range steps {
 		steps[i].Seconds, steps[i].BubbleSeconds = end, max(end-steps[i].Seconds, 0)
 	}

@@ -45,6 +45,7 @@ type ensemble struct {
 	meetings map[string]*meeting
 	free     []*actor
 	replayed int
+	watch    watcher
 }
 
 // cast chooses the actors' ranks.
@@ -59,8 +60,8 @@ func cast(job *ir.Job) (ranks []int) {
 }
 
 // together returns when the step ends, given the plays of each program's blocks.
-func together(plan *lower.Plan, plays [][]*play) (end float64) {
-	e := &ensemble{actorOf: map[int]*actor{}, meetings: map[string]*meeting{}}
+func together(plan *lower.Plan, plays [][]*play, watch watcher) (end float64) {
+	e := &ensemble{actorOf: map[int]*actor{}, meetings: map[string]*meeting{}, watch: watch}
 	for _, rank := range cast(plan.Job) {
 		i := plan.Job.ProgramOf(rank)
 		e.actorOf[rank] = &actor{rank: rank, calls: plan.Programs[i].Schedule, plays: plays[i]}
@@ -74,6 +75,7 @@ func together(plan *lower.Plan, plays [][]*play) (end float64) {
 	}
 	for _, a := range e.actors {
 		for _, call := range a.calls {
+			e.watch.saw(a, call.Block, call.Times-a.trips, false)
 			a.clock, a.trips = a.clock+float64(call.Times-a.trips)*a.plays[call.Block].now, 0
 		}
 		end = max(end, a.clock)
@@ -124,6 +126,7 @@ func (e *ensemble) run(a *actor) {
 	for len(a.calls) > 0 && e.replayed < maxReplayed {
 		call := a.calls[0]
 		if p := a.plays[call.Block]; a.meetings[call.Block] == nil {
+			e.watch.saw(a, call.Block, call.Times, false)
 			a.clock, a.trips = a.clock+float64(call.Times)*p.now, call.Times
 		} else if !e.replay(a, p.launches, a.meetings[call.Block]) {
 			return
@@ -157,6 +160,7 @@ func (e *ensemble) replay(a *actor, launches []launch, meetings [][]*meeting) bo
 		a.ends[a.next] = start + l.end - l.start
 	}
 	e.replayed += len(launches)
+	e.watch.saw(a, a.calls[0].Block, 1, true)
 	a.clock, a.next, a.trips = slices.Max(a.ends[:len(launches)]), 0, a.trips+1
 	return true
 }
