@@ -54,6 +54,9 @@ func (x Value) collective(op *ir.Op, g Group, r Reduction, dim, root int) Value 
 		dim = x.dim(op.Name, dim)
 	}
 	attrs := ir.Attrs{Group: x.b.group(g), Reducer: reducers[r], Root: root}
+	if r == Mean && x.DType() == F16 { // whose sum may overflow where its mean does not
+		return x.Scale(1/float64(attrs.Group.Size())).collective(op, g, Sum, dim, root)
+	}
 	y := x.with(b.Collective(op, attrs, dim, x.v))
 	if r == Mean {
 		return y.Scale(1 / float64(attrs.Group.Size()))

@@ -1,0 +1,74 @@
+package lockstep_test
+
+import (
+	"go/build"
+	"io/fs"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const module = "github.com/lockstep-ml/lockstep"
+
+// Anything may import these, and they import only one another.
+var leafPackages = []string{"internal/units", "internal/textfile", "internal/hfconfig", "internal/safetensors", "internal/tokens"}
+
+// mayImport gives, for each part of the tree, the other parts that it may import.
+var mayImport = map[string][]string{
+	"internal/ir":       {"internal/pipeline"},
+	"internal/element":  {"internal/ir"},
+	"internal/pipeline": nil,
+	"internal/cost":     {"internal/ir"},
+	"internal/nvidia":   nil,
+	"runtime/nccl":      {"internal/nvidia"},
+	"graph":             {"internal/ir", "internal/element", "internal/pipeline"},
+	"nn":                {"graph"},
+	"internal/passes":   {"internal/ir", "internal/element", "internal/cost"},
+	"internal/lower":    {"internal/ir"},
+	"internal/fake":     {"internal/ir", "internal/cost", "internal/lower"},
+	"internal/compile":  {"internal/ir", "internal/cost", "internal/passes", "internal/lower", "internal/fake"},
+	"internal/runtime":  {"internal/ir", "internal/element", "internal/lower", "internal/nvidia", "runtime/nccl"},
+	"interop":           {".", "graph", "nn"},
+	"examples":          {".", "graph", "nn", "interop"},
+	"bench":             {".", "graph", "nn"},
+}
+
+func within(path string, parts ...string) bool {
+	return slices.ContainsFunc(parts, func(part string) bool { return path == part || strings.HasPrefix(path, part+"/") })
+}
+
+func TestImportsRunOneWay(t *testing.T) {
+	context := build.Default
+	context.BuildTags = []string{"cuda"}
+	checked := 0
+	require.NoError(t, filepath.WalkDir(".", func(folder string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.IsDir() {
+			return err
+		}
+		if folder = filepath.ToSlash(folder); folder != "." && (strings.HasPrefix(entry.Name(), ".") || entry.Name() == "testdata") {
+			return fs.SkipDir
+		}
+		pkg, err := context.ImportDir(folder, 0)
+		if err != nil {
+			return nil // no Go files
+		}
+		allowed, ruled := leafPackages, within(folder, leafPackages...)
+		for part, others := range mayImport {
+			if within(folder, part) {
+				allowed, ruled = slices.Concat(allowed, others, []string{part}), true
+			}
+		}
+		for _, imported := range pkg.Imports {
+			if path, ours := strings.CutPrefix(imported+"/", module+"/"); ours && ruled {
+				checked++
+				assert.True(t, within(filepath.ToSlash(filepath.Clean(path)), allowed...), "%s imports %s", folder, imported)
+			}
+		}
+		return nil
+	}))
+	require.Greater(t, checked, len(mayImport))
+}
