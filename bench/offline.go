@@ -51,9 +51,9 @@ func scaleSection() section {
 		header: row{"Command", "Time", "Peak memory"},
 		workloads: []workload{
 			largeJob("70b-256-ranks", "--model llama-3.1-70b --seq 8192 --recompute full --mesh fsdp=32,tp=8 --batch 64"),
-			largeJob("405b-1024-ranks", llama405B+" --mesh fsdp=128,tp=8 --batch 512"),
-			largeJob("405b-16384-ranks", llama405B+" --mesh fsdp=2048,tp=8 --batch 8192"),
-			largeJob("405b-512-micro-batches", llama405B+" --mesh fsdp=128,tp=8 --batch 65536"),
+			largeJob("405b-1024-ranks", llama405B+" --mesh pp=16,fsdp=8,tp=8 --batch 256"),
+			largeJob("405b-16384-ranks", llama405B+" --mesh pp=16,fsdp=128,tp=8 --batch 4096"),
+			largeJob("405b-512-micro-batches", llama405B+" --mesh pp=16,fsdp=8,tp=8 --batch 4096"),
 		},
 	}
 }

@@ -59,10 +59,10 @@ func data(shape ...int64) operand {
 	return operand{shape: shape, dtype: func(d ir.DType) ir.DType { return d }}.between(-2, 2)
 }
 
-// indices is an operand of integers from least to most.
-func indices(d ir.DType, least, most int, shape ...int64) operand {
+// indices is an operand of integers from -1, which is out of range, to most.
+func indices(d ir.DType, most int, shape ...int64) operand {
 	o := data(shape...).as(d)
-	o.draw = func(r *rand.Rand, _ ir.DType, _ int) float64 { return float64(least + r.IntN(most-least+1)) }
+	o.draw = func(r *rand.Rand, _ ir.DType, _ int) float64 { return float64(r.IntN(most+2) - 1) }
 	return o
 }
 

@@ -51,7 +51,7 @@ func squaredNormCase() Case {
 func logitLossCase() Case {
 	const tokens, classes = 5, 7
 	return Case{Name: "logit_loss", DTypes: floats,
-		operands: []operand{data(tokens, classes).noGrad(), indices(ir.I32, -1, classes, tokens),
+		operands: []operand{data(tokens, classes).noGrad(), indices(ir.I32, classes, tokens),
 			data(1, tokens).wide().noGrad(), data(tokens).wide().noGrad()},
 		build: func(b *tracer, x []*ir.Value) []*ir.Value {
 			x[0] = b.Reshard(x[0], x[0].Type.WithDim(1, ir.Dim{})) // its statistics are those of one shard

@@ -157,11 +157,11 @@ func gatherCase(index ir.DType, shape []int64, table ...int64) Case {
 				return 0
 			}
 			return x[1].at(slices.Concat(one(row), i[len(shape):])...)
-		}, indices(index, -1, int(rows), shape...), data(table...))
+		}, indices(index, int(rows), shape...), data(table...))
 }
 
 func scatterCase(index ir.DType, addend bool) Case {
-	c := Case{Name: "scatter", DTypes: numbers, operands: []operand{indices(index, -1, 5, 3, 4), data(3, 4, 3)}}
+	c := Case{Name: "scatter", DTypes: numbers, operands: []operand{indices(index, 5, 3, 4), data(3, 4, 3)}}
 	if addend {
 		c.Name, c.operands = "scatter addend", append(c.operands, data(5, 3).wide())
 	}

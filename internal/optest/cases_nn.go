@@ -156,7 +156,7 @@ func bandCase(causal bool, keys, window, batch, seq, heads, group, size int64) C
 // name no class.
 func crossEntropyCase(index ir.DType, tokens, classes int64) Case {
 	return Case{Name: "logit_stats by " + index.String(), DTypes: floats,
-		operands: []operand{data(tokens, classes), indices(index, -1, int(classes), tokens)},
+		operands: []operand{data(tokens, classes), indices(index, int(classes), tokens)},
 		build: func(b *tracer, x []*ir.Value) []*ir.Value {
 			stats := b.ApplyAll(ir.LogitStats, ir.Attrs{}, nil, x...)
 			total := b.Reduce(b.Apply(ir.Exp, ir.Attrs{}, stats[0]), ir.Sum, one(0))
