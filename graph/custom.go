@@ -9,7 +9,8 @@ import (
 )
 
 // An OpDef defines an op of your own. Name and Meta are enough to trace, check and estimate it.
-// Every function gets the numbers that were passed to Op.Apply as params.
+// Every function gets the numbers that were passed to Op.Apply as params. Meta and Cost may be called
+// concurrently, since the programs of a job compile side by side.
 type OpDef struct {
 	Name string
 	// BatchDims leading dimensions are common to all operands and results, and the op treats their

@@ -89,6 +89,43 @@ func TestAPipelineGivesThePlainLoopsGradients(outer *testing.T) {
 	})
 }
 
+func TestPartsMayCommunicateAndStandInALayer(t *testing.T) {
+	model := func(b *graph.Builder) (graph.Part, graph.Value) {
+		w := b.State("w", graph.F64, []int{3}, graph.PerRank("ring"), graph.Normal(1, 0.5))
+		return func(index graph.Value, in []graph.Value) []graph.Value {
+			x := w.Mul(index.Shift(1).Cast(graph.F64))
+			if len(in) > 0 {
+				x = x.Mul(in[0])
+			}
+			next, before := graph.Neighbour("ring", 1), graph.Neighbour("ring", -1)
+			passed := b.Exchange([]graph.Send{{To: next, Value: x}}, []graph.Recv{{From: before, DType: graph.F64, Shape: []int{3}}})
+			return []graph.Value{passed[0].Sin().Mul(x).Sum()}
+		}, w
+	}
+	want := onEachRank(t, run(t, "ring=3", func(b *graph.Builder) {
+		part, w := model(b)
+		b.Output("grad", b.Accumulate(5, func(index graph.Value) []graph.Value {
+			return b.Grad(part(index, part(index, nil))[0], w)
+		})[0])
+	}), 3, "grad")
+	for _, schedule := range []graph.Schedule{graph.GPipe, graph.OneForwardOneBackward, graph.ZeroBubble} {
+		job, err := graph.Trace(meshOf(t, "pp=2,ring=3"), func(b *graph.Builder) {
+			part, w := model(b)
+			b.Layer("all", func() {
+				pipe := b.Pipeline(graph.PipelineOptions{Axis: "pp", MicroBatches: 5, Schedule: schedule}, part, part)
+				sums, _ := pipe.Accumulate(func(grad func(...graph.Value) []graph.Value) []graph.Value { return grad(w) })
+				b.Output("grad", pipe.SumShared(w, sums[0]))
+			})
+		})
+		require.NoError(t, err)
+		program, err := lockstep.Compile(job, lockstep.Options{Recompute: lockstep.RecomputeFull})
+		require.NoError(t, err)
+		for rank, got := range onEachRank(t, stepped(t, program, lockstep.Host), 3, "grad") {
+			requireClose(t, want[rank], got)
+		}
+	}
+}
+
 // stack is a pipeline of equal layers, whose transfers are as nothing beside their matmuls.
 func stack(t *testing.T, stages, layers int, o graph.PipelineOptions) *graph.Job {
 	o.Axis = "pp"

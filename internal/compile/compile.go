@@ -3,12 +3,10 @@
 package compile
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"runtime"
-
-	"golang.org/x/sync/errgroup"
+	"sync"
 
 	"github.com/lockstep-ml/lockstep/internal/cost"
 	"github.com/lockstep-ml/lockstep/internal/fake/check"
@@ -84,25 +82,42 @@ func Fit(job *ir.Job, o Options) (*Result, error) {
 	return r, check.Plan(r.Plan)
 }
 
-// fitAll compiles programs side by side. Its error is that of the first program with one, whatever the timing.
+// fitAll compiles programs side by side. It fails, or panics, as the first program that does, whatever
+// the timing.
 func fitAll(builds []*build, config passes.Config) error {
-	var group errgroup.Group
-	group.SetLimit(runtime.GOMAXPROCS(0))
-	errs := make([]error, len(builds))
+	if len(builds) == 1 {
+		return builds[0].compile(config)
+	}
+	var running sync.WaitGroup
+	cores := make(chan struct{}, runtime.GOMAXPROCS(0))
+	errs, panics := make([]error, len(builds)), make([]any, len(builds))
 	for i, b := range builds {
-		config.Pricer = b.Target.Pricer(b.rank)
-		own := config
-		group.Go(func() error {
-			if errs[i] = b.fit(own); errs[i] != nil {
-				return nil
-			}
-			if err := b.best.graph.Verify(); err != nil {
-				errs[i] = fmt.Errorf("the passes left a broken graph, which is a bug in Lockstep: %w", err)
-			}
-			return nil
+		cores <- struct{}{}
+		running.Go(func() {
+			defer func() { panics[i], _ = recover(), <-cores }()
+			errs[i] = b.compile(config)
 		})
 	}
-	return cmp.Or(group.Wait(), cmp.Or(errs...))
+	running.Wait()
+	for i, err := range errs {
+		if panics[i] != nil {
+			panic(panics[i])
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (b *build) compile(config passes.Config) error {
+	config.Pricer = b.Target.Pricer(b.rank)
+	if err := b.fit(config); err != nil {
+		return err
+	}
+	if err := b.best.graph.Verify(); err != nil {
+		return fmt.Errorf("the passes left a broken graph, which is a bug in Lockstep: %w", err)
+	}
+	return nil
 }
 
 // passAfter is the position of the pass that follows the named one, or of the first.

@@ -35,6 +35,7 @@ type Builder struct {
 	cuts   []int  // every bound of an axis part in use
 	rank   int    // the rank that Position answers for
 	manual Axes   // the axes whose coordinates the traced function has branched on
+	staged Axes   // the axis of the pipeline whose chunks are being traced
 	// exact makes Apply refuse to insert anything, for text that already spells out every node.
 	exact bool
 

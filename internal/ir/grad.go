@@ -164,10 +164,11 @@ func (t *tape) total(v *Value) *Value { return t.grads[v.ID] }
 
 // conform brings a gradient to the gradient layout of a value of type t.
 func (b *Builder) conform(dx *Value, t Type) *Value {
-	// A value that ranks share receives the sum of what their own computations send back.
+	// A value that ranks share receives the sum of what their own computations send back. The
+	// stages of a pipeline share no computation, whatever a transfer's type says.
 	if shared := dx.Type.Varying.Minus(t.Varying); len(shared) > 0 {
 		terms := dx.Type
-		terms.Varying, terms.Partial = terms.Varying.Minus(shared), terms.Partial.Union(shared)
+		terms.Varying, terms.Partial = terms.Varying.Minus(shared), terms.Partial.Union(shared.Minus(b.staged))
 		dx = b.Relabel(dx, terms)
 	}
 	t.Partial = dx.Type.Partial.Minus(t.Spread())

@@ -59,6 +59,7 @@ func (s *PipelineStage) Accumulate(backprop Backprop) (sums []*Value, loss *Valu
 	b := s.b
 	outer, draws := b.Context, b.loop.draws
 	b.beginPipeline()
+	b.staged = Axes{s.axis}
 	for chunk := range s.shape.Chunks() {
 		if s.shape.StageOf(chunk) == s.stage {
 			b.loop.trips++
@@ -86,6 +87,7 @@ func (s *PipelineStage) Accumulate(backprop Backprop) (sums []*Value, loss *Valu
 	slices.SortStableFunc(g.Nodes, func(n, m *Node) int { return n.Section - m.Section })
 	g.Renumber()
 	b.Context, b.loop.index, b.loop.draws, b.gradStart = outer, nil, draws, len(g.Nodes)
+	b.staged = nil
 	b.endPipeline()
 	b.finishers = append(b.finishers, s.dropOthersState)
 	return sums, loss
