@@ -120,6 +120,13 @@ var shapeCases = map[string]expression{
 	"identity":    func(s *sketch) *G.Node { return must(G.ApplyOp(G.Iop{}, s.batch(3))) },
 	"to integers": func(s *sketch) *G.Node { return must(G.ConvType(s.variable(s.listed(-1.5, 2.7)), s.dtype, tensor.Int)) },
 	"one-hot":     func(s *sketch) *G.Node { return must(G.HadamardProd(s.weight(4), G.OneHotVector(2, 4, s.dtype))) },
+	"broadcast twice": func(s *sketch) *G.Node {
+		return must(G.BroadcastAdd(s.batch(4, 3, 6), s.batch(6), nil, []byte{0, 1}))
+	},
+	"unconcat": func(s *sketch) *G.Node {
+		halves, err := G.Unconcat(s.weight(4, 6), 1, 2)
+		return must(G.HadamardProd(must(halves[0], err), halves[1]))
+	},
 	"by indices": func(s *sketch) *G.Node {
 		return must(G.ByIndices(s.weight(4, 3), s.variable(dense([]int{3, 0, 1}, 3)), 0))
 	},
@@ -167,6 +174,17 @@ func TestGradientsOfLog2AndInverseSqrt(t *testing.T) {
 func TestAt(t *testing.T) {
 	x := G.NodeFromAny(G.NewGraph(), dense([]float64{1, 2, 3, 4, 5, 6}, 3, 2))
 	require.Equal(t, [][]float64{{5}}, evaluate(t, 2, G.Nodes{x}, must(G.At(x, 2, 0))))
+}
+
+func TestAnEmbeddingAddsTheGradientsOfARepeatedIndex(t *testing.T) {
+	s := newSketch(tensor.Float64)
+	table, indices := s.learn(s.draw(0, 0, 3, 2)), s.variable(dense([]int{1, 1, 2, 1, 2}, 5))
+	s.Batch, s.Loss = G.Nodes{indices}, must(G.Sum(must(G.ByIndices(table, indices, 0))))
+	session := openModel(t, s.Model, dp(2))
+	defer session.Close()
+	require.NoError(t, session.SetFloat(gorgon.LearningRate, 1))
+	require.NoError(t, session.Step(t.Context()))
+	require.Equal(t, []float64{0, 0, -3, -3, -2, -2}, read(t, session, whole, table.Name()))
 }
 
 func TestComposedFunctionsKeepTheirPrecision(t *testing.T) {
