@@ -60,9 +60,9 @@ func TestSequencesAndExpertsSpreadOverAnyMesh(t *testing.T) {
 		microBatch int
 		setups     []setup
 	}{
-		"dropout":  {modelOf(t, smallGPT2, longer, dropout), 0, []setup{{mesh: "dp=2,cp=3,tp=2"}, {mesh: "cp=2", options: full}}},
-		"unfused":  {modelOf(t, smallLlama), 0, []setup{{mesh: "cp=3", recipe: nn.Recipe{UnfusedAttention: true}}, {mesh: "cp=6", options: full}}},
-		"balanced": {modelOf(t, smallLlama, smallMixture, balanced), 3, []setup{{mesh: "pp=2,ep=3"}}},
+		"dropout":  {modelOf(t, smallGPT2, longer, dropout), 0, []setup{{mesh: "dp=2,cp=3,tp=2"}, {mesh: "cp=4", options: full}}},
+		"unfused":  {modelOf(t, smallLlama), 0, []setup{{mesh: "cp=3", recipe: nn.Recipe{UnfusedAttention: true}}, {mesh: "cp=5,tp=2", options: full}}},
+		"balanced": {modelOf(t, smallLlama, smallMixture, balanced), 3, []setup{{mesh: "pp=2,ep=3"}, {mesh: "cp=4,tp=2", microBatch: 3}}},
 		"experts": {modelOf(t, smallLlama, smallMixture), 0, []setup{
 			{mesh: "ep=6"}, {mesh: "fsdp=3,ep=2", options: full}, {mesh: "ep=3,tp=3", microBatch: 1, recipe: nn.Recipe{NoSequenceParallel: true}},
 			{mesh: "ep=2", recipe: nn.Recipe{CapacityFactor: 3}},
@@ -87,9 +87,7 @@ func TestACapacityFactorSavesMemory(t *testing.T) {
 	require.Contains(t, all.Estimate().Assumes[0], "balanced")
 }
 
-func TestMeshesThatAModelCannotUse(t *testing.T) {
-	for cause, mesh := range map[string]graph.Mesh{"cp=4": {{Name: "cp", Size: 4}}, "ep=4": {{Name: "ep", Size: 4}}} {
-		_, err := modelOf(t, smallLlama, smallMixture).Trace(nn.Step{Mesh: mesh, Batch: 4, Seq: 12})
-		require.ErrorContains(t, err, cause)
-	}
+func TestExpertsMustDivide(t *testing.T) {
+	_, err := modelOf(t, smallLlama, smallMixture).Trace(nn.Step{Mesh: graph.Mesh{{Name: "ep", Size: 4}}, Batch: 4, Seq: 12})
+	require.ErrorContains(t, err, "6 experts do not divide among ep=4")
 }

@@ -85,7 +85,7 @@ func (m *llama) layers(s sequences) []layer {
 			a.x = a.x.Add(l.o.Apply(s.attend(q.Rotary(cos, sin), k.Rotary(cos, sin), v, options)))
 
 			if h = l.mlpNorm.Apply(a.x); l.mixture != nil {
-				a.x = a.x.Add(l.mixture.apply(h, a))
+				a.x = a.x.Add(l.mixture.apply(s, h, a))
 				return
 			}
 			gate := l.gate.Apply(h)

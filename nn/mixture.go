@@ -36,7 +36,7 @@ func newMixture(n *Net, block string, c hfconfig.Config) *mixture {
 }
 
 // apply also adds the router's choices to a.routing, if the model has an auxiliary loss.
-func (m *mixture) apply(x graph.Value, a *activations) graph.Value {
+func (m *mixture) apply(s sequences, x graph.Value, a *activations) graph.Value {
 	n := m.net
 	// One rank chooses for each token: ranks of tp that rounded differently would split its experts.
 	chances := m.router.Apply(x.Reshard(n.ownRows())).Cast(graph.F32).Softmax(1)
@@ -44,9 +44,9 @@ func (m *mixture) apply(x graph.Value, a *activations) graph.Value {
 	if m.Normalized {
 		weights = weights.Div(weights.Sum(1).Reshape(-1, 1))
 	}
-	if m.BalanceLoss > 0 {
+	if choices = s.orFiller(choices, -1); m.BalanceLoss > 0 {
 		chosen := choices.Reshape(-1, int(m.PerToken), 1).Equal(n.b.Iota(graph.I32, []int{int(m.Experts)}, graph.Layout{}, 0))
-		sums := chosen.Cast(graph.F32).Sum(0, 1).Reshape(1, -1).Concat(0, chances.Sum(0).Reshape(1, -1)).Reshard(graph.Layout{})
+		sums := chosen.Cast(graph.F32).Sum(0, 1).Reshape(1, -1).Concat(0, s.orFiller(chances, 0).Sum(0).Reshape(1, -1)).Reshard(graph.Layout{})
 		for _, earlier := range a.routing {
 			sums = sums.Add(earlier)
 		}

@@ -102,7 +102,7 @@ func (m *Model) parts(s sequences, tokens, targets graph.Value) []graph.Part {
 			if apply(&a); i < len(layers)-1 {
 				return append([]graph.Value{a.x}, a.routing...)
 			}
-			loss := a.x.NegLogLikelihood(s.arrange(targets.Gather(index))).Mean()
+			loss := s.mean(a.x.NegLogLikelihood(s.arrange(targets.Gather(index))))
 			for _, sums := range a.routing {
 				loss = loss.Add(balanceLoss(m.config.Mixture, sums))
 			}
@@ -172,8 +172,6 @@ func (m *Model) Trace(s Step) (*graph.Job, error) {
 			c.Layers, stages, chunks)
 	case c.ModelType == "gpt2" && seq > c.Positions:
 		return nil, fmt.Errorf("a sequence of %d is longer than the model's %d positions", seq, c.Positions)
-	case s.Mesh.Size(cp) > 1 && s.Seq%(2*s.Mesh.Size(cp)) != 0:
-		return nil, fmt.Errorf("a sequence of %d does not divide into two chunks for each rank of cp=%d", seq, s.Mesh.Size(cp))
 	case s.Mesh.Size(ep) > 1 && (c.Mixture.Experts == 0 || c.Mixture.Experts%int64(s.Mesh.Size(ep)) != 0):
 		return nil, fmt.Errorf("the model's %d experts do not divide among ep=%d", c.Mixture.Experts, s.Mesh.Size(ep))
 	}

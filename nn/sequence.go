@@ -10,7 +10,8 @@ import (
 // each token, and asks here for all that depends on a token's position.
 //
 // Under cp each sequence is cut into 2·cp chunks, of which rank i holds chunks i and 2·cp-1-i, so that
-// causal attention costs every rank the same. Rows stand rank by rank.
+// causal attention costs every rank the same. Rows stand rank by rank. A sequence that does not divide
+// ends in filler tokens, which no real one attends to and no loss counts.
 type sequences struct {
 	*Net
 	count, length int
@@ -18,14 +19,42 @@ type sequences struct {
 
 func (s sequences) shards() int { return s.mesh.Size(cp) }
 
+// padded is the length with the fillers.
+func (s sequences) padded() int {
+	if chunks := 2 * s.shards(); chunks > 2 {
+		return (s.length + chunks - 1) / chunks * chunks
+	}
+	return s.length
+}
+
+// real is true for the rows that are no fillers.
+func (s sequences) real() graph.Value {
+	return s.arrange(s.b.Iota(graph.I32, []int{s.count, s.length}, s.batch(), 1).Shift(1)).Cast(graph.Bool)
+}
+
+// orFiller replaces the fillers' rows of x, a vector or a matrix, by a number.
+func (s sequences) orFiller(x graph.Value, filler float64) graph.Value {
+	if s.padded() == s.length {
+		return x
+	}
+	shape := append([]int{-1}, slices.Repeat([]int{1}, len(x.Shape())-1)...)
+	return s.real().Reshape(shape...).Select(x, s.b.Scalar(x.DType(), filler))
+}
+
+// mean is that of a number for each token.
+func (s sequences) mean(x graph.Value) graph.Value {
+	s.b.Helper()
+	return s.orFiller(x, 0).Sum().Scale(1 / float64(s.count*s.length))
+}
+
 // places counts along a sequence as cp shards it.
 func (s sequences) places() graph.Value {
-	return s.b.Iota(graph.I32, []int{s.length}, leading(s.axes(cp)), 0)
+	return s.b.Iota(graph.I32, []int{s.padded()}, leading(s.axes(cp)), 0)
 }
 
 // chunked is each place's chunk and its offset there, and the length of a chunk.
 func (s sequences) chunked() (chunk, offset graph.Value, size float64) {
-	size = float64(s.length / (2 * s.shards()))
+	size = float64(s.padded() / (2 * s.shards()))
 	chunk = s.places().Div(s.b.Scalar(graph.I32, size))
 	return chunk, s.places().Sub(chunk.Scale(size)), size
 }
@@ -41,11 +70,12 @@ func (s sequences) positions() graph.Value {
 	return chunk.Equal(shard.Scale(2)).Select(shard, mirrored).Scale(size).Add(offset)
 }
 
-// homes is the inverse of positions.
+// homes is the place of the token at each position.
 func (s sequences) homes() graph.Value {
 	chunk, offset, size := s.chunked()
 	early := chunk.Less(s.b.Scalar(graph.I32, float64(s.shards())))
-	return early.Select(chunk.Scale(2), chunk.Scale(-2).Shift(float64(4*s.shards()-1))).Scale(size).Add(offset)
+	return early.Select(chunk.Scale(2), chunk.Scale(-2).Shift(float64(4*s.shards()-1))).Scale(size).Add(offset).
+		Slice(0, 0, s.length).Reshard(leading(s.axes(cp)))
 }
 
 // swapped is the order of x's dimensions with d and the next one swapped.
@@ -58,7 +88,7 @@ func swapped(x graph.Value, d int) []int {
 	return order
 }
 
-// reorder picks the given places of x [count, length, ...].
+// reorder picks the given places of x [count, length, ...], and zeros for those past its end.
 func (s sequences) reorder(x graph.Value, places func() graph.Value) graph.Value {
 	if s.shards() == 1 {
 		return x
@@ -71,7 +101,7 @@ func (s sequences) regroup(x graph.Value, middle [2]int, rest []int) graph.Value
 	if s.shards() == 1 {
 		return x
 	}
-	x = x.Reshape(slices.Concat([]int{s.dataRanks()}, middle[:], []int{s.length / s.shards()}, rest)...)
+	x = x.Reshape(slices.Concat([]int{s.dataRanks()}, middle[:], []int{s.padded() / s.shards()}, rest)...)
 	return x.Transpose(swapped(x, 1)...)
 }
 
@@ -92,7 +122,7 @@ func (s sequences) arrange(x graph.Value) graph.Value {
 // heads views rows as [count, length, heads, size].
 func (s sequences) heads(x graph.Value, size int) graph.Value {
 	s.b.Helper()
-	return s.regroup(x, [2]int{s.shards(), s.count / s.dataRanks()}, x.Shape()[1:]).Reshape(s.count, s.length, -1, size)
+	return s.regroup(x, [2]int{s.shards(), s.count / s.dataRanks()}, x.Shape()[1:]).Reshape(s.count, s.padded(), -1, size)
 }
 
 // attend is causal attention among what heads gives, as rows.
@@ -106,7 +136,7 @@ func (s sequences) attend(q, k, v graph.Value, o graph.AttentionOptions) graph.V
 		o.Zigzag = true
 		out = q.Attention(k, v, o)
 	}
-	return s.toRows(out.Reshape(s.count, s.length, -1))
+	return s.toRows(out.Reshape(s.count, s.padded(), -1))
 }
 
 // dropout drops the same elements of the rows on any mesh.

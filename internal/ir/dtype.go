@@ -1,9 +1,6 @@
 package ir
 
-import (
-	"fmt"
-	"slices"
-)
+import "fmt"
 
 // A DType is an element type.
 type DType uint8
@@ -48,10 +45,4 @@ func Wide(d DType) DType {
 		return F32
 	}
 	return d
-}
-
-// ParseDType is the inverse of String.
-func ParseDType(name string) (DType, bool) {
-	i := slices.Index(dtypeNames, name)
-	return DType(max(i, 0)), i > 0
 }
