@@ -43,6 +43,10 @@ type Options struct {
 	Recompute   Recompute
 	// DisablePasses are skipped. ForcePasses apply wherever they are legal, whatever they cost.
 	DisablePasses, ForcePasses []string
+	// Backend, if set, must have a kernel for every op. Otherwise Program.Open is the first to ask.
+	Backend Backend
+	// LeaveRoomFor is a program that will share this one's state. Its WorkingMemory comes off the limit.
+	LeaveRoomFor *Program
 }
 
 // Passes names the compiler's passes in order.
@@ -89,8 +93,14 @@ func Compile(job *graph.Job, o Options) (*Program, error) {
 		return nil, errors.New("the memory limit is negative")
 	}
 	p := &Program{target: target, reserve: cost.Reserve(communicators(internalJob(job)))}
+	if o.LeaveRoomFor != nil { // each has its own communicators
+		p.reserve = cost.Reserve(communicators(internalJob(job)) + communicators(o.LeaveRoomFor.result.Job))
+	}
 	if o.MemoryLimit == 0 {
 		o.MemoryLimit = max(target.GPU.MemoryBytes-p.reserve, 1)
+	}
+	if other := o.LeaveRoomFor; other != nil {
+		o.MemoryLimit = max(o.MemoryLimit-other.WorkingMemory(), 1)
 	}
 	p.result, err = compile.Fit(internalJob(job), compile.Options{
 		Target: target, MemoryLimit: o.MemoryLimit, Recompute: recomputeModes[o.Recompute], Auto: o.Recompute == RecomputeAuto,
@@ -99,6 +109,9 @@ func Compile(job *graph.Job, o Options) (*Program, error) {
 	if report, ok := errors.AsType[*check.Report](err); ok {
 		return nil, &CheckError{Ranks: report.Ranks, Report: report.Error()}
 	} else if err != nil {
+		return nil, err
+	}
+	if err := o.Backend.supports(p.result.Plan); err != nil {
 		return nil, err
 	}
 	p.fingerprint = sync.OnceValue(p.result.Fingerprint)

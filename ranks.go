@@ -22,27 +22,51 @@ var ncclSettings = []string{
 	"NCCL_ALGO", "NCCL_PROTO", "NCCL_BUFFSIZE", "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_LAUNCH_ORDER_IMPLICIT",
 }
 
-func (s *Session) openRanks(ctx context.Context, o RunOptions) (map[int]backend.Rank, error) {
-	plan := s.program.result.Plan
-	size := plan.Job.Mesh.Ranks()
-	borrows := o.GPU.Context != 0 || len(o.GPU.Streams)+len(o.GPU.Memory) > 0
-	if o.Backend == Auto {
-		o.Backend = Host
-		if _, _, err := LocalHardware(); borrows || err == nil && (size == 1 || o.Cluster != nil) {
-			o.Backend = CUDA
+// supports names the first op of a plan that has no kernel on the backend.
+func (b Backend) supports(plan *lower.Plan) error {
+	supports := map[Backend]func(*lower.Program) error{Host: host.Supports, CUDA: cuda.Supports, Rehearsal: cuda.Supports}[b]
+	for i := 0; supports != nil && i < len(plan.Programs); i++ {
+		if err := supports(plan.Programs[i]); err != nil {
+			return err
 		}
 	}
+	return nil
+}
+
+func (o GPUOptions) borrows() bool { return o.Context != 0 || len(o.Streams)+len(o.Memory) > 0 }
+
+// backend settles Auto for a job of so many ranks.
+func (o RunOptions) backend(size int) Backend {
+	if o.Backend != Auto {
+		return o.Backend
+	}
+	if _, _, err := LocalHardware(); o.GPU.borrows() || err == nil && (size == 1 || o.Cluster != nil) {
+		return CUDA
+	}
+	return Host
+}
+
+func (o RunOptions) hostOptions() host.Options {
+	if o.ShareState == nil {
+		return host.Options{}
+	}
+	return host.Options{Lenders: o.ShareState.hosts}
+}
+
+func (s *Session) openRanks(ctx context.Context, o RunOptions) (ranks map[int]backend.Rank, err error) {
+	plan := s.program.result.Plan
 	switch {
 	case o.Backend == Fake:
-		ranks := map[int]backend.Rank{}
-		for rank := range size {
+		ranks = map[int]backend.Rank{}
+		for rank := range plan.Job.Mesh.Ranks() {
 			ranks[rank] = fake.Rank{}
 		}
 		return ranks, nil
-	case o.Backend == Host && borrows:
+	case o.Backend == Host && o.GPU.borrows():
 		return nil, errors.New("the host backend takes no CUDA context, stream or memory")
 	case o.Backend == Host && s.member == nil:
-		return host.Open(plan, host.Options{})
+		s.hosts, err = host.Open(plan, o.hostOptions())
+		return s.hosts, err
 	case o.Backend == Host:
 		return s.openRemote(ctx, o)
 	case o.Backend == CUDA || o.Backend == Rehearsal:
@@ -68,8 +92,8 @@ func (s *Session) openRemote(ctx context.Context, o RunOptions) (map[int]backend
 	if err := s.member.Listen(); err != nil {
 		return nil, err
 	}
-	rank, err := host.OpenRemote(s.program.result.Plan, o.Cluster.Rank(), s.channel)
-	s.observed = rank
+	rank, err := host.OpenRemote(s.program.result.Plan, o.Cluster.Rank(), s.channel, o.hostOptions())
+	s.observed, s.hosts = rank, map[int]backend.Rank{o.Cluster.Rank(): rank}
 	return map[int]backend.Rank{o.Cluster.Rank(): guarded{rank, s}}, err
 }
 
@@ -126,6 +150,9 @@ func (s *Session) compareGPUs(ctx context.Context, o RunOptions, gpu machine.GPU
 func (s *Session) cudaOptions(o RunOptions) (cuda.Options, error) {
 	options := cuda.Options{
 		Device: o.GPU.Device, ShareGPU: o.GPU.Share, Context: o.GPU.Context, Streams: o.GPU.Streams, Memory: o.GPU.Memory,
+	}
+	if o.ShareState != nil {
+		options.Lender = o.ShareState.gpu
 	}
 	switch size := s.program.Mesh().Ranks(); {
 	case o.Backend == Rehearsal:

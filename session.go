@@ -47,6 +47,13 @@ type RunOptions struct {
 	// Rank is the rank that a Rehearsal runs.
 	Rank int
 	GPU  GPUOptions
+	// ShareState is an open session on the same mesh, such as a training beside which an evaluation runs.
+	// Each state that it has under the same name is then one piece of memory for both, which is neither
+	// copied nor drawn again; the types must match. The backend, the Cluster and the GPU are that session's.
+	//
+	// Use the two from one goroutine: each first waits for the other's steps. Either may be closed first,
+	// and that session's memory is released when both are.
+	ShareState *Session
 }
 
 // GPUOptions say which GPU to use, and what the caller brings. Handles and addresses are plain
@@ -70,6 +77,8 @@ type GPUOptions struct {
 // A Session is a program loaded on a backend, with its state. Only Stop is safe for concurrent use.
 type Session struct {
 	program *Program
+	options RunOptions           // with the backend settled
+	hosts   map[int]backend.Rank // nil on other backends
 	inner   *session.Session
 	fake    bool
 	// pretends says that the state means nothing, as on Fake and Rehearsal.
@@ -89,10 +98,18 @@ type Session struct {
 // an op that has no kernel for the backend. In a Cluster every process calls it, and they first compare
 // their programs, settings, GPUs and libraries. Close the session when done.
 func (p *Program) Open(ctx context.Context, o RunOptions) (*Session, error) {
+	if lender := o.ShareState; lender != nil {
+		var err error
+		if o, err = lender.beside(ctx, p, o); err != nil {
+			return nil, lender.options.Cluster.Fail(err)
+		}
+	}
+	o.Backend = o.backend(p.Mesh().Ranks())
 	s := &Session{program: p, fake: o.Backend == Fake, pretends: o.Backend == Fake || o.Backend == Rehearsal}
 	if s.pretends {
 		o.Cluster = nil
 	}
+	s.options = o
 	if c := o.Cluster; c != nil {
 		c.sessions++
 		s.member, s.channel = c.member, channel{c.member, fmt.Sprint(c.sessions, "/")}
@@ -115,7 +132,11 @@ func (s *Session) open(ctx context.Context, o RunOptions) error {
 	if err != nil {
 		return err
 	}
-	if s.inner, err = session.Start(ctx, s.program.result.Plan, ranks, o.Seed); err != nil {
+	start := session.Start
+	if o.ShareState != nil {
+		start = o.ShareState.inner.StartBeside
+	}
+	if s.inner, err = start(ctx, s.program.result.Plan, ranks, o.Seed); err != nil {
 		return err
 	}
 	for name := range o.GPU.Memory {
@@ -127,8 +148,9 @@ func (s *Session) open(ctx context.Context, o RunOptions) error {
 // Steps counts the steps begun, those before a Restore included. It is the number of the next.
 func (s *Session) Steps() int64 { return s.inner.Steps() }
 
-// Step runs one step on the inputs last set, and waits for it. After an error in the step itself, the
-// session can only be closed.
+// Step runs one step on the inputs last set, and waits for it. After an error in the step itself, or
+// the end of ctx, the state may be partly updated and the session can only be closed. Stop is the way
+// to end between steps.
 func (s *Session) Step(ctx context.Context) error {
 	if err := s.Enqueue(ctx); err != nil {
 		return err

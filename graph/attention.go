@@ -29,7 +29,7 @@ type AttentionOptions struct {
 // the sequence is sharded, the queries stay where they are, and the keys and values are gathered.
 func (x Value) Attention(k, v Value, o AttentionOptions) Value {
 	shape, keys := x.Shape(), k.Shape()
-	fused := !o.Unfused && o.Dropout == 0
+	fused := !o.Unfused && x.b.DropoutRate(o.Dropout) == 0
 	switch {
 	case len(shape) != 4 || len(keys) != 4 || shape[2]%keys[2] != 0:
 		x.b.Fail("attention: it needs [batch, seq, heads, size] with a multiple of the key heads (got %v; %v)", x, k)

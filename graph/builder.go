@@ -9,7 +9,10 @@ import (
 
 // A Builder records one program. It and its values serve only during the call that Trace gave it to,
 // and on that goroutine.
-type Builder struct{ ir *ir.Builder }
+type Builder struct {
+	ir        *ir.Builder
+	noDropout bool
+}
 
 // here is the builder, set to the caller's line.
 func (b *Builder) here() *ir.Builder {
@@ -146,6 +149,17 @@ func (b *Builder) Transient(f func()) { within(&b.ir.Transient, true, f) }
 // OnStream pins what f traces to the named stream, where it runs in the order traced. The main
 // stream is "compute". Events between streams are inserted.
 func (b *Builder) OnStream(name string, f func()) { within(&b.ir.Stream, name, f) }
+
+// WithoutDropout turns off the dropout in what f traces, attention's included, as evaluation needs.
+func (b *Builder) WithoutDropout(f func()) { within(&b.noDropout, true, f) }
+
+// DropoutRate is p, or 0 inside WithoutDropout. It serves dropout that is written by hand.
+func (b *Builder) DropoutRate(p float64) float64 {
+	if b.noDropout {
+		return 0
+	}
+	return p
+}
 
 func within[T any](setting *T, value T, f func()) {
 	outer := *setting

@@ -20,7 +20,7 @@ func (x Value) Dropout(p float64) Value {
 	if !(p >= 0 && p < 1) {
 		x.b.Fail("dropout: the probability %v is outside [0, 1)", p)
 	}
-	if p == 0 {
+	if x.b.DropoutRate(p) == 0 {
 		return x
 	}
 	draw := x.with(x.here().Draw(x.v.Type.WithDType(ir.F32), ir.Attrs{}))

@@ -82,10 +82,21 @@ func (p *Pipeline) Accumulate(backward func(grad func(of ...Value) []Value) []Va
 			return b.wrapAll(grad(b.unwrap(of...)))
 		})...)
 	})
-	if total == nil {
-		return b.wrapAll(totals), b.Scalar(F32, 0)
+	return b.wrapAll(totals), p.lossOrZero(total)
+}
+
+// Forward takes the place of Accumulate where no gradient is wanted, and gives the same sum of the loss.
+func (p *Pipeline) Forward() (loss Value) {
+	p.b.here()
+	_, total := p.stage.Accumulate(nil)
+	return p.lossOrZero(total)
+}
+
+func (p *Pipeline) lossOrZero(loss *ir.Value) Value {
+	if loss == nil {
+		return p.b.Scalar(F32, 0)
 	}
-	return b.wrapAll(totals), b.wrap(total)
+	return p.b.wrap(loss)
 }
 
 // SumShared is the sum of x, such as a state's gradient, over the stages that hold the state. They all

@@ -159,7 +159,12 @@ func (s Step) InputShape() ([]int, error) {
 }
 
 // Trace traces one training step on the mean cross-entropy of the next token; see Net.Train.
-func (m *Model) Trace(s Step) (*graph.Job, error) {
+func (m *Model) Trace(s Step) (*graph.Job, error) { return m.trace(s, (*Net).TrainParts) }
+
+// TraceEvaluation traces the loss alone; see Net.Evaluate.
+func (m *Model) TraceEvaluation(s Step) (*graph.Job, error) { return m.trace(s, (*Net).EvaluateParts) }
+
+func (m *Model) trace(s Step, run func(n *Net, microBatches int, parts ...graph.Part)) (*graph.Job, error) {
 	shape, err := s.InputShape()
 	c, seq, stages, chunks := m.config, int64(s.Seq), s.Mesh.Size(pp), max(s.Recipe.Interleave, 1)
 	switch ranks := s.Mesh.Size(tp); {
@@ -179,7 +184,7 @@ func (m *Model) Trace(s Step) (*graph.Job, error) {
 		n := NewNet(b, s.Recipe)
 		layout := graph.Layout{Dims: append([]graph.Dim{{}}, n.Batch().Dims...)}
 		tokens, targets := b.Input(Tokens, graph.I32, shape, layout), b.Input(Targets, graph.I32, shape, layout)
-		n.TrainParts(shape[0], m.parts(sequences{n, shape[1], s.Seq}, tokens, targets)...)
+		run(n, shape[0], m.parts(sequences{n, shape[1], s.Seq}, tokens, targets)...)
 	})
 }
 

@@ -5,7 +5,7 @@ import (
 )
 
 // A Net is the parameters of a model being traced, placed by a recipe. Declare its layers first,
-// and then call Train or TrainParts.
+// and then call one of Train, TrainParts, Evaluate and EvaluateParts.
 type Net struct {
 	b *graph.Builder
 	placement

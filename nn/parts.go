@@ -11,36 +11,54 @@ import (
 // by cost and run on the recipe's schedule; a parameter lives on the stages whose parts use it.
 func (n *Net) TrainParts(microBatches int, parts ...graph.Part) {
 	n.b.Helper()
+	if parts = n.endingInLoss(parts); n.mesh.Size(pp) > 1 {
+		n.trainStage(n.pipeline(microBatches, parts))
+	} else {
+		n.Train(microBatches, inSequence(parts))
+	}
+}
+
+// endingInLoss is the parts, of which the last is held to giving one value.
+func (n *Net) endingInLoss(parts []graph.Part) []graph.Part {
+	n.b.Helper()
 	if len(parts) == 0 || slices.ContainsFunc(parts, func(p graph.Part) bool { return p == nil }) {
 		n.b.Fail("a model needs at least one part, and none may be nil")
 	}
-	head := parts[len(parts)-1]
-	loss := func(index graph.Value, in []graph.Value) graph.Value {
-		out := head(index, in)
+	return followedBy(parts, func(out []graph.Value) graph.Value {
 		if len(out) != 1 {
 			n.b.Fail("the last part must return the loss alone, not %d values", len(out))
 		}
 		return out[0]
-	}
-	if parts = slices.Clone(parts[:len(parts)-1]); n.mesh.Size(pp) > 1 {
-		n.trainStage(microBatches, append(parts, func(index graph.Value, in []graph.Value) []graph.Value {
-			return []graph.Value{shareOf(loss(index, in), microBatches)}
-		}))
-		return
-	}
-	n.Train(microBatches, func(index graph.Value) graph.Value {
+	})
+}
+
+// followedBy is the parts with f applied to the results of the last.
+func followedBy(parts []graph.Part, f func(out []graph.Value) graph.Value) []graph.Part {
+	last := len(parts) - 1
+	return append(slices.Clone(parts[:last]), func(index graph.Value, in []graph.Value) []graph.Value {
+		return []graph.Value{f(parts[last](index, in))}
+	})
+}
+
+func inSequence(parts []graph.Part) func(index graph.Value) graph.Value {
+	return func(index graph.Value) graph.Value {
 		var values []graph.Value
 		for _, part := range parts {
 			values = part(index, values)
 		}
-		return loss(index, values)
-	})
+		return values[0]
+	}
+}
+
+// pipeline deals the parts to the stages. Its losses sum to their mean.
+func (n *Net) pipeline(microBatches int, parts []graph.Part) *graph.Pipeline {
+	options := graph.PipelineOptions{Axis: pp, MicroBatches: microBatches, Schedule: n.Schedule, Interleave: n.Interleave}
+	return n.b.Pipeline(options, followedBy(parts, func(out []graph.Value) graph.Value { return shareOf(out[0], microBatches) })...)
 }
 
 // trainStage traces the step of one stage.
-func (n *Net) trainStage(microBatches int, parts []graph.Part) {
+func (n *Net) trainStage(pipe *graph.Pipeline) {
 	b := n.b
-	pipe := b.Pipeline(graph.PipelineOptions{Axis: pp, MicroBatches: microBatches, Schedule: n.Schedule, Interleave: n.Interleave}, parts...)
 	n.forgetUses()
 	var owners []*Param // of each sum
 	sums, loss := pipe.Accumulate(func(grad func(...graph.Value) []graph.Value) []graph.Value {
@@ -75,5 +93,5 @@ func (n *Net) trainStage(microBatches int, parts []graph.Part) {
 	}
 	whole := func(x graph.Value) graph.Value { return x.Reshard(graph.Layout{}).Reshape(1) }
 	all := whole(sumSquares(b, counted)).Concat(0, whole(loss)).AllReduce(graph.Over(pp), graph.Sum)
-	n.adamW(params, grads, all.Slice(0, 0, 1).Reshape().Sqrt(), all.Slice(0, 1, 2).Reshape())
+	n.optimize(params, grads, all.Slice(0, 0, 1).Reshape().Sqrt(), all.Slice(0, 1, 2).Reshape())
 }

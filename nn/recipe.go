@@ -38,6 +38,8 @@ type Recipe struct {
 	// CapacityFactor, if set, drops the tokens that a rank would send an expert beyond that many times
 	// its even share, which saves memory. With 0 none is dropped.
 	CapacityFactor float64
+	// Optimizer updates the parameters; nil stands for DefaultAdamW.
+	Optimizer Optimizer
 }
 
 // A Split says how tp may cut a layer's weights.
@@ -60,6 +62,12 @@ func place(r Recipe, mesh graph.Mesh) (placement, error) {
 	r.ZeRO, r.DType, r.ReduceDType = cmp.Or(r.ZeRO, 3), cmp.Or(r.DType, graph.F32), cmp.Or(r.ReduceDType, graph.F32)
 	if r.ZeRO < 1 || r.ZeRO > 3 {
 		return placement{}, fmt.Errorf("there is no ZeRO stage %d; choose 1, 2 or 3", r.ZeRO)
+	}
+	if r.Optimizer == nil {
+		r.Optimizer = DefaultAdamW()
+	}
+	if err := r.Optimizer.validate(); err != nil {
+		return placement{}, err
 	}
 	for _, d := range []graph.DType{r.DType, r.ReduceDType} {
 		if d != graph.F32 && d != graph.BF16 {

@@ -129,7 +129,7 @@ func (s sequences) heads(x graph.Value, size int) graph.Value {
 func (s sequences) attend(q, k, v graph.Value, o graph.AttentionOptions) graph.Value {
 	s.b.Helper()
 	var out graph.Value
-	if o.Causal, o.Unfused = true, s.UnfusedAttention; o.Unfused || o.Dropout > 0 {
+	if o.Causal, o.Unfused = true, s.UnfusedAttention; o.Unfused || s.b.DropoutRate(o.Dropout) > 0 {
 		// Every score is computed, so balance is free, and dropout counts tokens in their order.
 		out = s.reorder(s.reorder(q, s.homes).Attention(s.reorder(k, s.homes), s.reorder(v, s.homes), o), s.positions)
 	} else {
@@ -142,7 +142,7 @@ func (s sequences) attend(q, k, v graph.Value, o graph.AttentionOptions) graph.V
 // dropout drops the same elements of the rows on any mesh.
 func (s sequences) dropout(x graph.Value, p float64) graph.Value {
 	s.b.Helper()
-	if s.shards() == 1 || p == 0 {
+	if s.shards() == 1 || s.b.DropoutRate(p) == 0 {
 		return x.Dropout(p)
 	}
 	draws := s.arrange(s.b.Uniform([]int{s.count, s.length, x.Shape()[1]}, s.batch())).Reshard(s.residual())

@@ -7,7 +7,7 @@ import (
 	"github.com/lockstep-ml/lockstep/graph"
 )
 
-// The tensors of a training step, beside the parameters and AdamW's state.
+// The tensors of a training step, beside the parameters and the optimizer's state.
 const (
 	// LearningRate, WeightDecay and Clip are f32 scalar inputs, so changing one recompiles nothing.
 	// Vectors do not decay. Clip bounds the gradient's global norm; +Inf turns that off.
@@ -21,20 +21,13 @@ const (
 	Skipped  = "skipped"
 )
 
-// AdamW's constants, as large language models are usually trained.
-const (
-	beta1, beta2 = 0.9, 0.95
-	adamEps      = 1e-8
-	clipEps      = 1e-6
-)
+const clipEps = 1e-6
 
 // Train traces a whole step: the mean of loss over so many micro-batches, its gradient, clipping
-// and AdamW. loss gets the micro-batch's number as an i64 scalar. A mesh with pp needs TrainParts.
+// and the recipe's optimizer. loss gets the micro-batch's number as an i64 scalar. A mesh with pp
+// needs TrainParts.
 func (n *Net) Train(microBatches int, loss func(index graph.Value) graph.Value) {
-	if stages := n.mesh.Size(pp); stages > 1 {
-		n.b.Helper()
-		n.b.Fail("a model in one piece cannot be spread over pp=%d; give its parts to TrainParts", stages)
-	}
+	n.requireOneStage("TrainParts")
 	sums := n.b.Accumulate(microBatches, func(index graph.Value) []graph.Value {
 		n.forgetUses()
 		value := shareOf(loss(index), microBatches)
@@ -45,7 +38,13 @@ func (n *Net) Train(microBatches int, loss func(index graph.Value) graph.Value) 
 		grads[i] = n.reduce(grads[i], p.master.Type().Layout)
 	}
 	total = total.Reshard(graph.Layout{})
-	n.adamW(n.params, grads, sumSquares(n.b, grads).Sqrt(), total)
+	n.optimize(n.params, grads, sumSquares(n.b, grads).Sqrt(), total)
+}
+
+func (n *Net) requireOneStage(otherwise string) {
+	if stages := n.mesh.Size(pp); stages > 1 {
+		n.b.Fail("a model in one piece cannot be spread over pp=%d; give its parts to %s", stages, otherwise)
+	}
 }
 
 func (n *Net) forgetUses() {
@@ -120,37 +119,21 @@ func sumSquares(b *graph.Builder, grads []graph.Value) graph.Value {
 	return total
 }
 
-func (n *Net) adamW(params []*Param, grads []graph.Value, norm, loss graph.Value) {
+// optimize clips the gradients, applies the recipe's optimizer, and gives the step's outputs.
+func (n *Net) optimize(params []*Param, grads []graph.Value, norm, loss graph.Value) {
 	b := n.b
-	number := func(x float64) graph.Value { return b.Scalar(graph.F32, x) }
 	input := func(name string) graph.Value { return b.Input(name, graph.F32, nil, graph.Layout{}) }
-	rate, decay, clip := input(LearningRate), input(WeightDecay), input(Clip)
+	u := update{b: b, rate: input(LearningRate), decay: input(WeightDecay)}
+	clip := input(Clip)
+	u.finite = norm.IsFinite().And(loss.IsFinite())
+	u.clipping = func() graph.Value { return clip.Div(norm.Shift(clipEps)).Minimum(u.number(1)) }
 
-	finite := norm.IsFinite().And(loss.IsFinite())
-	updates := b.State("adamw.updates", graph.I64, nil, graph.Layout{}, graph.Init{})
-	t := updates.Shift(1).Cast(graph.F32)
-	clipping := clip.Div(norm.Shift(clipEps)).Minimum(number(1))
-	kept := number(1).Sub(rate.Mul(decay))
-	stepSize := rate.Div(number(1).Sub(number(beta1).Pow(t)))
-	spread := number(1).Div(number(1).Sub(number(beta2).Pow(t)).Sqrt())
-
+	rule := n.Optimizer.begin(u)
 	for i, p := range params {
-		w, g := p.master, grads[i].Mul(clipping)
-		like := w.Type()
-		mean := b.State("adamw.mean."+p.name, graph.F32, like.Shape, like.Layout, graph.Init{})
-		square := b.State("adamw.square."+p.name, graph.F32, like.Shape, like.Layout, graph.Init{})
-		newMean := mean.Scale(beta1).Add(g.Scale(1 - beta1))
-		newSquare := square.Scale(beta2).Add(g.Mul(g).Scale(1 - beta2))
-		if len(like.Shape) > 1 {
-			w = w.Mul(kept)
-		}
-		w = w.Sub(newMean.Mul(stepSize).Div(newSquare.Sqrt().Mul(spread).Shift(adamEps)))
-		b.Update(p.master, finite.Select(w, p.master))
-		b.Update(mean, finite.Select(newMean, mean))
-		b.Update(square, finite.Select(newSquare, square))
+		rule.each(p, grads[i])
 	}
-	b.Update(updates, updates.Add(finite.Cast(graph.I64)))
+	rule.end()
 	b.Output(Loss, loss)
 	b.Output(GradNorm, norm)
-	b.Output(Skipped, finite.Not())
+	b.Output(Skipped, u.finite.Not())
 }

@@ -22,7 +22,7 @@ func (c *chunkTrace) trace(backprop Backprop) []*Value {
 	first, end := c.bounds[c.chunk], c.bounds[c.chunk+1]
 	in := c.receive(pipeline.ReceiveInput, -1, c.parts[first].in)
 	var seeds []*Value
-	if !c.isLast() {
+	if !c.isLast() && backprop != nil {
 		seeds = c.receive(pipeline.ReceiveGradient, +1, slices.DeleteFunc(slices.Clone(c.parts[end].in), notFloat))
 	}
 
@@ -50,6 +50,9 @@ func (c *chunkTrace) trace(backprop Backprop) []*Value {
 	forward := b.graph.Nodes[start:]
 	if !c.isLast() {
 		c.send(pipeline.SendOutput, +1, out)
+	}
+	if backprop == nil {
+		return nil
 	}
 
 	c.begin(pipeline.Backward)

@@ -54,7 +54,7 @@ func (s *PipelineStage) Holders(state *Value) []int {
 
 // Accumulate traces each of the stage's chunks once, forward and backward, and schedules them. It returns
 // the sums over all micro-batches of what backprop returns, chunk after chunk, and of the loss, which
-// is nil but on the last stage.
+// is nil but on the last stage. With a nil backprop, only the forward passes are traced and scheduled.
 func (s *PipelineStage) Accumulate(backprop Backprop) (sums []*Value, loss *Value) {
 	b := s.b
 	outer, draws := b.Context, b.loop.draws

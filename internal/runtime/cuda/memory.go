@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/lockstep-ml/lockstep/internal/lower"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
@@ -18,6 +19,9 @@ const stagingBytes = 4 << 20
 type memory struct {
 	arena    uintptr
 	borrowed []borrowed
+	loans    lower.Loans
+	lent     []uintptr     // by loan
+	held     []*allocation // the arena, and those that the loans may lie in
 
 	staging driver.HostMemory
 	staged  int // bytes that copies may still be reading
@@ -29,17 +33,44 @@ type borrowed struct {
 	address uintptr
 }
 
+// An allocation is freed when the last rank that uses it is closed.
+type allocation struct {
+	address uintptr
+	users   atomic.Int64
+}
+
+func (r *Rank) hold(a *allocation) {
+	a.users.Add(1)
+	r.memory.held = append(r.memory.held, a)
+	r.owned.add(func() error {
+		if a.users.Add(-1) > 0 {
+			return nil
+		}
+		return driver.Free(a.address)
+	})
+}
+
+func (r *Rank) arenaBytes() int64 { return r.program.ArenaBytes - r.memory.loans.Saved() }
+
 func (r *Rank) allocate() (err error) {
 	m := &r.memory
-	m.arena, err = driver.Alloc(max(r.program.ArenaBytes, 1))
+	m.arena, err = driver.Alloc(max(r.arenaBytes(), 1))
 	if errors.Is(err, driver.ErrOutOfMemory) {
 		free, total, infoErr := driver.MemoryInfo()
 		return errors.Join(infoErr, fmt.Errorf("%w: the program needs %s, and the GPU has %s free of %s",
-			driver.ErrOutOfMemory, units.Bytes(r.program.ArenaBytes), units.Bytes(free), units.Bytes(total)))
+			driver.ErrOutOfMemory, units.Bytes(r.arenaBytes()), units.Bytes(free), units.Bytes(total)))
 	} else if err != nil {
 		return err
 	}
-	r.owned.add(func() error { return driver.Free(m.arena) })
+	r.hold(&allocation{address: m.arena})
+	if lender := r.options.Lender; lender != nil {
+		for _, a := range lender.memory.held {
+			r.hold(a)
+		}
+		for _, loan := range m.loans {
+			m.lent = append(m.lent, lender.memory.address(loan.From))
+		}
+	}
 	for _, t := range r.program.Tensors {
 		if address, ok := r.options.Memory[t.Name]; ok {
 			m.borrowed = append(m.borrowed, borrowed{t.Span, address})
@@ -58,7 +89,11 @@ func (m *memory) address(offset int64) uintptr {
 			return b.address + uintptr(offset-b.Offset)
 		}
 	}
-	return m.arena + uintptr(offset)
+	loan, at := m.loans.Locate(offset)
+	if loan >= 0 {
+		return m.lent[loan] + uintptr(at)
+	}
+	return m.arena + uintptr(at)
 }
 
 // locate returns a copy of the instruction with device addresses for offsets.
@@ -70,7 +105,8 @@ func (m *memory) locate(in *lower.Instr) *lower.Instr {
 			operands[i].Offset = int64(m.address(operands[i].Offset))
 		}
 	}
-	located.Scratch.Offset += int64(m.arena)
+	_, at := m.loans.Locate(in.Scratch.Offset)
+	located.Scratch.Offset = int64(m.arena) + at
 	return &located
 }
 

@@ -30,6 +30,9 @@ func Open(ctx context.Context, plan *lower.Plan, o Options) (*Rank, error) {
 		return nil, err
 	}
 	r := &Rank{gpu: device, options: o, program: program, graphs: make([]driver.GraphExec, len(program.Blocks))}
+	if o.Lender != nil {
+		r.program, r.memory.loans = program.Borrow(o.Lender.program)
+	}
 	if err := r.run(func() error { return r.open(ctx) }); err != nil {
 		return nil, errors.Join(err, r.Close())
 	}
@@ -46,7 +49,7 @@ func (r *Rank) open(ctx context.Context) error {
 		return err
 	}
 	// Only now, because binding times matmuls in the arena.
-	if err := errors.Join(r.setup.Memset(r.memory.arena, 0, r.program.ArenaBytes), r.setup.Synchronize()); err != nil {
+	if err := errors.Join(r.setup.Memset(r.memory.arena, 0, r.arenaBytes()), r.setup.Synchronize()); err != nil {
 		return err
 	}
 	return r.watched(ctx, r.captureStep)

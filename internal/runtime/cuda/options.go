@@ -41,6 +41,9 @@ type Options struct {
 	// Memory is the caller's device memory, aligned to 16 bytes, for named tensors. It is used in place
 	// of their spans of the arena, and is not zeroed.
 	Memory map[string]uintptr
+	// Lender is an open rank in the same context. It holds the states that both have with one name and
+	// type, and its arena lasts until both are closed.
+	Lender *Rank
 
 	// StandIn, if set, replaces NCCL: each collective becomes a kernel that takes the time given, on
 	// StandInMultiprocessors of the GPU (16 if 0).
@@ -66,6 +69,9 @@ func (o Options) validate(p *lower.Program) error {
 	for _, name := range slices.Sorted(maps.Keys(o.Memory)) {
 		if !slices.ContainsFunc(p.Tensors, func(t lower.Tensor) bool { return t.Name == name }) {
 			return fmt.Errorf("memory is given for %q, but the program has no such tensor", name)
+		}
+		if o.Lender != nil && p.States()[name].Op != nil && o.Lender.program.States()[name].Op != nil {
+			return fmt.Errorf("memory is given for %q, but that state is shared with another session", name)
 		}
 		if address := o.Memory[name]; address == 0 || address%tensorAlignment != 0 {
 			return fmt.Errorf("the memory for %q is at %#x; it must be aligned to %d bytes and not null",

@@ -27,10 +27,11 @@ const (
 )
 
 // tune times the algorithms of the products that weigh most in a step, until the budget is spent. It
-// works in the arena, which holds nothing yet.
+// works in the arena, which holds nothing yet, and only reads the states that are lent.
 func (b *binder) tune(plans []*productPlan) error {
 	plans = slices.DeleteFunc(plans, func(p *productPlan) bool {
-		return p.Plan == nil || p.Candidates() == 1 || p.example.Node.Flops() < tuneLeastFlops
+		return p.Plan == nil || p.Candidates() == 1 || p.example.Node.Flops() < tuneLeastFlops ||
+			b.memory.loans.Has(p.example.Out[0].Offset)
 	})
 	if len(plans) == 0 || b.options.ShareGPU { // others' work would drown the timings
 		return nil
@@ -57,9 +58,15 @@ func (b *binder) tune(plans []*productPlan) error {
 
 // rehearse fills a product's operands with noise, and returns a batch of runs on them.
 func (b *binder) rehearse(p *productPlan) (action, error) {
-	arenaOnly := memory{arena: b.memory.arena}
-	in := arenaOnly.locate(p.example)
-	fill, err := b.compiler.bind(kernels.Noise(in.In[0], b.target), kernels.Noise(in.In[1], b.target))
+	notCallers := memory{arena: b.memory.arena, loans: b.memory.loans, lent: b.memory.lent}
+	in := notCallers.locate(p.example)
+	var noise []kernels.Launch
+	for i, factor := range in.In[:2] {
+		if !b.memory.loans.Has(p.example.In[i].Offset) {
+			noise = append(noise, kernels.Noise(factor, b.target))
+		}
+	}
+	fill, err := b.compiler.bind(noise...)
 	if err != nil {
 		return nil, err
 	}

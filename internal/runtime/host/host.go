@@ -19,6 +19,15 @@ type Options struct {
 	// Delay, if set, is called on the stream before each launch and collective. Streams call it
 	// concurrently.
 	Delay func(rank int, in *lower.Instr)
+	// Lenders are open ranks of this backend. Each holds, for the new rank of its number, the states that
+	// both have with one name and type.
+	Lenders map[int]backend.Rank
+}
+
+// needs is the bytes that a rank allocates.
+func (o Options) needs(plan *lower.Plan, id int) float64 {
+	_, memory := borrow(plan.ProgramOf(id), o.Lenders[id])
+	return float64(memory.ownBytes())
 }
 
 // Supports reports the first launch of the program that has no host kernel.
@@ -39,7 +48,7 @@ func Supports(p *lower.Program) error {
 
 // Open allocates and prepares every rank of the job.
 func Open(plan *lower.Plan, o Options) (map[int]backend.Rank, error) {
-	if err := fits(plan, available()); err != nil {
+	if err := fits(plan, o, available()); err != nil {
 		return nil, err
 	}
 	for _, p := range plan.Programs {
@@ -58,14 +67,14 @@ func Open(plan *lower.Plan, o Options) (map[int]backend.Rank, error) {
 	return ranks, nil
 }
 
-func fits(plan *lower.Plan, available int64) error {
+func fits(plan *lower.Plan, o Options, available int64) error {
 	ranks := plan.Job.Mesh.Ranks()
 	if ranks > maxRanks {
 		return fmt.Errorf("the job has %d ranks, past the host backend's limit of %d", ranks, maxRanks)
 	}
 	var needed float64 // the sum of many huge arenas can overflow an int64
 	for id := range ranks {
-		needed += float64(plan.ProgramOf(id).ArenaBytes)
+		needed += o.needs(plan, id)
 	}
 	return fitsMemory(needed, "all ranks together", available)
 }

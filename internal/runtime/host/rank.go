@@ -15,7 +15,8 @@ type rank struct {
 	fabric  *fabric
 	remote  *Remote // nil when all ranks are in this process
 	options Options
-	arena   []byte
+	program *lower.Program
+	arena   arena
 	blocks  [][]instruction
 	streams []stream
 	events  []chan struct{} // each event's latest Record
@@ -27,8 +28,10 @@ type rank struct {
 }
 
 func newRank(id int, p *lower.Program, shared *fabric, o Options) (*rank, error) {
+	p, memory := borrow(p, o.Lenders[id])
+	memory.own = alignedMemory(memory.ownBytes())
 	r := &rank{
-		id: id, fabric: shared, options: o, arena: alignedMemory(p.ArenaBytes),
+		id: id, fabric: shared, options: o, program: p, arena: memory,
 		streams: make([]stream, len(p.Streams)), events: make([]chan struct{}, p.Events),
 		turns: map[seat]int64{}, idle: make(chan struct{}),
 	}
@@ -123,7 +126,7 @@ func (r *rank) Close() error {
 	}
 	r.fabric.leave(r.id, r.finished())
 	<-r.idle
-	r.arena, r.blocks, r.streams, r.closed = nil, nil, nil, true
+	r.arena, r.blocks, r.streams, r.closed = arena{}, nil, nil, true
 	return nil
 }
 
@@ -133,11 +136,11 @@ func (r *rank) memory(offset int64, data []byte) ([]byte, error) {
 	if r.closed {
 		return nil, r.finished()
 	}
-	if offset < 0 || offset > int64(len(r.arena)-len(data)) {
+	if offset < 0 || offset > r.arena.size || len(data) > len(r.arena.from(offset)) {
 		return nil, fmt.Errorf("rank %d: %d bytes at offset %d are outside its arena of %d",
-			r.id, len(data), offset, len(r.arena))
+			r.id, len(data), offset, r.arena.size)
 	}
-	return r.arena[offset:][:len(data)], nil
+	return r.arena.from(offset)[:len(data)], nil
 }
 
 func (r *rank) busy() bool { return !isClosed(r.idle) }

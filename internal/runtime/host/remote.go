@@ -36,12 +36,12 @@ type Remote struct {
 }
 
 // OpenRemote allocates and prepares one rank of the job.
-func OpenRemote(plan *lower.Plan, id int, transport Transport) (*Remote, error) {
+func OpenRemote(plan *lower.Plan, id int, transport Transport, o Options) (*Remote, error) {
 	p := plan.ProgramOf(id)
-	if err := errors.Join(fitsMemory(float64(p.ArenaBytes), "this rank", available()), Supports(p)); err != nil {
+	if err := errors.Join(fitsMemory(o.needs(plan, id), "this rank", available()), Supports(p)); err != nil {
 		return nil, err
 	}
-	inner, err := newRank(id, p, newFabric(), Options{})
+	inner, err := newRank(id, p, newFabric(), o)
 	if err != nil {
 		return nil, err
 	}

@@ -44,7 +44,7 @@ func remotes(t *testing.T, plan *lower.Plan) map[int]backend.Rank {
 	ranks, boxes := map[int]backend.Rank{}, new(sync.Map)
 	for id := range plan.Job.Mesh.Ranks() {
 		var err error
-		ranks[id], err = OpenRemote(plan, id, post{id, boxes})
+		ranks[id], err = OpenRemote(plan, id, post{id, boxes}, Options{})
 		require.NoError(t, err)
 	}
 	return ranks

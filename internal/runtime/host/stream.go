@@ -35,7 +35,7 @@ func (r *rank) prepare(in *lower.Instr) (instruction, error) {
 	if in.Kind == lower.Record || in.Kind == lower.Wait {
 		return prepared, nil
 	}
-	l := &launch{Node: in.Node, rank: r.id, in: bind(r.arena, in.In), out: bind(r.arena, in.Out)}
+	l := &launch{Node: in.Node, rank: r.id, in: r.arena.bind(in.In), out: r.arena.bind(in.Out)}
 	var err error
 	if in.Kind == lower.Launch {
 		prepared.kernel = kernelMaker(l.Op)(l)

@@ -23,11 +23,11 @@ type tensor struct {
 	elements       int
 }
 
-func bind(arena []byte, operands []lower.Operand) []tensor {
+func (a *arena) bind(operands []lower.Operand) []tensor {
 	tensors := make([]tensor, len(operands))
 	for i, o := range operands {
-		span := o.Span()
-		tensors[i] = tensor{arena[span.Offset:span.End():span.End()], o.DType, o.Shape, o.Strides, int(o.Elements())}
+		bytes := o.Span().Bytes
+		tensors[i] = tensor{a.from(o.Offset)[:bytes:bytes], o.DType, o.Shape, o.Strides, int(o.Elements())}
 	}
 	return tensors
 }

@@ -30,6 +30,7 @@ type Session struct {
 	steps   int64 // those before the next, which draws its random numbers by this
 	ran     bool  // whether the outputs have values
 	failure error // once set, only Close works
+	turn    *turn
 }
 
 type rankTensor struct {
@@ -39,7 +40,16 @@ type rankTensor struct {
 
 // Start writes the constants and draws the initial state. It owns the ranks, even if it fails.
 func Start(ctx context.Context, plan *lower.Plan, ranks map[int]backend.Rank, seed uint64) (*Session, error) {
-	s := &Session{plan: plan, ranks: ranks, order: slices.Sorted(maps.Keys(ranks)), unset: map[rankTensor]bool{}, seed: seed}
+	return begin(ctx, plan, ranks, seed, new(turn))
+}
+
+// StartBeside is Start for ranks that borrow their states from this session's; see CanLend.
+func (s *Session) StartBeside(ctx context.Context, plan *lower.Plan, ranks map[int]backend.Rank, seed uint64) (*Session, error) {
+	return begin(ctx, plan, ranks, seed, s.turn)
+}
+
+func begin(ctx context.Context, plan *lower.Plan, ranks map[int]backend.Rank, seed uint64, t *turn) (*Session, error) {
+	s := &Session{plan: plan, ranks: ranks, order: slices.Sorted(maps.Keys(ranks)), unset: map[rankTensor]bool{}, seed: seed, turn: t}
 	for _, p := range plan.Programs {
 		byName := map[string]*lower.Tensor{}
 		for i := range p.Tensors {
@@ -113,13 +123,16 @@ func (s *Session) Enqueue(ctx context.Context) error {
 	if err := s.Ready(); err != nil {
 		return err
 	}
+	if err := s.takeTurn(ctx); err != nil {
+		return err
+	}
 	s.steps, s.ran = s.steps+1, true
 	return s.start(ctx, s.steps-1, func(p *lower.Program) []lower.Call { return p.Schedule })
 }
 
 func (s *Session) start(ctx context.Context, step int64, calls func(*lower.Program) []lower.Call) error {
 	key := element.Bytes([]int64{int64(ir.StepKey(s.seed, step))})
-	return s.each(func(rank int, r backend.Rank) error {
+	return s.each(ctx, func(rank int, r backend.Rank) error {
 		p := s.plan.ProgramOf(rank)
 		if err := r.Write(p.Key.Offset, key); err != nil {
 			return err
@@ -130,10 +143,13 @@ func (s *Session) start(ctx context.Context, step int64, calls func(*lower.Progr
 
 // Wait returns when every step that was begun has ended.
 func (s *Session) Wait(ctx context.Context) error {
-	return s.each(func(_ int, r backend.Rank) error { return r.Wait(ctx) })
+	return s.each(ctx, func(_ int, r backend.Rank) error { return r.Wait(ctx) })
 }
 
-func (s *Session) each(do func(rank int, r backend.Rank) error) error {
+func (s *Session) each(ctx context.Context, do func(rank int, r backend.Rank) error) error {
+	if err := s.takeTurn(ctx); err != nil {
+		return err
+	}
 	for _, rank := range s.order {
 		if s.failure == nil {
 			s.failure = do(rank, s.ranks[rank])
@@ -148,6 +164,8 @@ func (s *Session) Close() error {
 	for _, rank := range s.order {
 		err = errors.Join(err, s.ranks[rank].Close())
 	}
-	s.order, s.failure = nil, ErrClosed
+	if s.order, s.failure = nil, ErrClosed; s.turn.holder == s {
+		s.turn.holder = nil
+	}
 	return err
 }

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"context"
 	"fmt"
 	"slices"
 
@@ -67,6 +68,9 @@ func (s *Session) SetOn(rank int, name string, data []byte) error {
 	case int64(len(data)) != t.Span.Bytes:
 		return fmt.Errorf("rank %d holds %d bytes of %q, not %d", rank, t.Span.Bytes, name, len(data))
 	}
+	if err := s.takeTurn(context.Background()); err != nil {
+		return err
+	}
 	s.MarkSet(rank, name)
 	return s.ranks[rank].Write(t.Span.Offset, data)
 }
@@ -98,6 +102,9 @@ func (s *Session) Readable(rank int, name string) (*lower.Tensor, error) {
 // GetOn reads the memory that one rank holds of a tensor, padding included.
 func (s *Session) GetOn(rank int, name string) ([]byte, error) {
 	t, err := s.Readable(rank, name)
+	if err == nil {
+		err = s.takeTurn(context.Background())
+	}
 	if err != nil {
 		return nil, err
 	}

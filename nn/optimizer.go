@@ -1,0 +1,117 @@
+package nn
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/lockstep-ml/lockstep/graph"
+)
+
+// An Optimizer is AdamW or SGD.
+type Optimizer interface {
+	validate() error
+	// begin traces what all parameters' updates have in common.
+	begin(u update) rule
+}
+
+// An update is what an optimizer gets in one step.
+type update struct {
+	b           *graph.Builder
+	rate, decay graph.Value
+	finite      graph.Value
+	// clipping traces the factor of every gradient.
+	clipping func() graph.Value
+}
+
+// A rule updates each parameter, and then whatever else the optimizer keeps.
+type rule struct {
+	each func(p *Param, grad graph.Value)
+	end  func()
+}
+
+func (u update) number(x float64) graph.Value { return u.b.Scalar(graph.F32, x) }
+
+// stateLike declares zeros of a parameter's type.
+func (u update) stateLike(prefix string, p *Param) graph.Value {
+	like := p.master.Type()
+	return u.b.State(prefix+p.name, graph.F32, like.Shape, like.Layout, graph.Init{})
+}
+
+// commit leaves the state as it was in a step that is skipped.
+func (u update) commit(state, x graph.Value) {
+	u.b.Helper()
+	u.b.Update(state, u.finite.Select(x, state))
+}
+
+func (p *Param) decays() bool { return len(p.master.Shape()) > 1 }
+
+// AdamW is Adam with decoupled weight decay, as in PyTorch. Give every field.
+type AdamW struct{ Beta1, Beta2, Eps float64 }
+
+// DefaultAdamW is how large language models are usually trained: betas 0.9 and 0.95, and eps 1e-8.
+func DefaultAdamW() AdamW { return AdamW{0.9, 0.95, 1e-8} }
+
+func isFraction(x float64) bool { return x >= 0 && float32(x) < 1 }
+
+func (a AdamW) validate() error {
+	if !isFraction(a.Beta1) || !isFraction(a.Beta2) {
+		return fmt.Errorf("AdamW's betas are %v and %v; each must be at least 0 and below 1", a.Beta1, a.Beta2)
+	}
+	if !(float32(a.Eps) > 0 && a.Eps < math.MaxFloat32) {
+		return fmt.Errorf("AdamW's eps is %v; it must be a positive f32", a.Eps)
+	}
+	return nil
+}
+
+func (a AdamW) begin(u update) rule {
+	updates := u.b.State("adamw.updates", graph.I64, nil, graph.Layout{}, graph.Init{})
+	t := updates.Shift(1).Cast(graph.F32)
+	clipping := u.clipping()
+	kept := u.number(1).Sub(u.rate.Mul(u.decay))
+	stepSize := u.rate.Div(u.number(1).Sub(u.number(a.Beta1).Pow(t)))
+	spread := u.number(1).Div(u.number(1).Sub(u.number(a.Beta2).Pow(t)).Sqrt())
+	each := func(p *Param, grad graph.Value) {
+		w, g := p.master, grad.Mul(clipping)
+		mean, square := u.stateLike("adamw.mean.", p), u.stateLike("adamw.square.", p)
+		newMean := mean.Scale(a.Beta1).Add(g.Scale(complement(a.Beta1)))
+		newSquare := square.Scale(a.Beta2).Add(g.Mul(g).Scale(complement(a.Beta2)))
+		if p.decays() {
+			w = w.Mul(kept)
+		}
+		u.commit(p.master, w.Sub(newMean.Mul(stepSize).Div(newSquare.Sqrt().Mul(spread).Shift(a.Eps))))
+		u.commit(mean, newMean)
+		u.commit(square, newSquare)
+	}
+	return rule{each, func() { u.b.Update(updates, updates.Add(u.finite.Cast(graph.I64))) }}
+}
+
+// complement is 1-x as it would be in decimal, so that a graph's text says 0.1 and not 0.09999999999999998.
+func complement(x float64) float64 { return math.Round((1-x)*1e15) / 1e15 }
+
+// SGD is gradient descent as in PyTorch: weight decay is added to the clipped gradient, and with
+// Momentum the step follows velocity = Momentum × velocity + gradient. Without, it keeps no state.
+type SGD struct{ Momentum float64 }
+
+func (s SGD) validate() error {
+	if !isFraction(s.Momentum) {
+		return fmt.Errorf("SGD's momentum is %v; it must be at least 0 and below 1", s.Momentum)
+	}
+	return nil
+}
+
+func (s SGD) begin(u update) rule {
+	clipping := u.clipping()
+	each := func(p *Param, grad graph.Value) {
+		g := grad.Mul(clipping)
+		if p.decays() {
+			g = g.Add(p.master.Mul(u.decay))
+		}
+		if s.Momentum > 0 {
+			velocity := u.stateLike("sgd.velocity.", p)
+			g = velocity.Scale(s.Momentum).Add(g)
+			u.commit(velocity, g)
+		}
+		u.commit(p.master, p.master.Sub(g.Mul(u.rate)))
+	}
+	return rule{each, func() {}}
+}
