@@ -14,38 +14,49 @@ import (
 
 // A feed runs a model's steps on its data.
 type feed struct {
-	session  *lockstep.Session
-	data     *tokens.Data
-	shape    []int
-	window   []int32 // a step's tokens, and the one after
-	position int64   // of the next step's first token
+	session         *lockstep.Session
+	data            *tokens.Data
+	order           tokens.Order
+	shape           []int
+	inputs, targets []int32
+	position        int64 // the tokens of the run so far
 }
 
+// newFeed readies a training.
 func newFeed(session *lockstep.Session, data *tokens.Data, step nn.Step, rate, decay, clip float64) (*feed, error) {
 	if clip == 0 {
 		clip = math.Inf(1)
 	}
-	shape, err := step.InputShape()
-	return &feed{session: session, data: data, shape: shape, window: make([]int32, step.Batch*step.Seq+1)}, errors.Join(err,
+	f, err := feedTokens(session, data, step)
+	return f, errors.Join(err,
 		session.SetFloat(nn.LearningRate, rate), session.SetFloat(nn.WeightDecay, decay), session.SetFloat(nn.Clip, clip))
+}
+
+// feedTokens readies a session that has no other inputs.
+func feedTokens(session *lockstep.Session, data *tokens.Data, step nn.Step) (*feed, error) {
+	shape, err := step.InputShape()
+	count := step.Batch * step.Seq
+	return &feed{
+		session: session, data: data, order: tokens.Order{Seq: step.Seq}, shape: shape,
+		inputs: make([]int32, count), targets: make([]int32, count),
+	}, err
 }
 
 // run runs the next step. An error in the data is the user's; any other is the job's.
 func (f *feed) run(ctx context.Context) error {
-	count := len(f.window) - 1
-	if err := f.data.Window(f.position, f.window); err != nil {
+	if err := f.data.Batch(f.order, f.position, f.inputs, f.targets); err != nil {
 		return err
 	}
 	set := func(name string, ids []int32) error {
 		return f.session.Set(name, tensor.New(tensor.WithShape(f.shape...), tensor.WithBacking(ids)))
 	}
-	if err := errors.Join(set(nn.Tokens, f.window[:count]), set(nn.Targets, f.window[1:])); err != nil {
+	if err := errors.Join(set(nn.Tokens, f.inputs), set(nn.Targets, f.targets)); err != nil {
 		return failed(err)
 	}
 	if err := f.session.Step(ctx); err != nil {
 		return failed(err)
 	}
-	f.position += int64(count)
+	f.position += int64(len(f.inputs))
 	return nil
 }
 

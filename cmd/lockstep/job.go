@@ -37,10 +37,12 @@ type jobFlags struct {
 	batch, seq, microBatch, zero, interleave             int
 	capacityFactor                                       float64
 	sequenceParallel                                     bool
+	optimizer                                            optimizerFlags
 
 	recompute, memoryLimit, gpu, network string
 	gpusPerNode                          int
 	disable, force                       []string
+	leaveRoomFor                         *lockstep.Program
 }
 
 func addJobFlags(cmd *cobra.Command) *jobFlags {
@@ -60,6 +62,7 @@ func addJobFlags(cmd *cobra.Command) *jobFlags {
 	f.StringVar(&j.dtype, "dtype", "", "compute type, f32 or bf16 (default bf16, or f32 to train on the CPU)")
 	f.StringVar(&j.reduceDType, "reduce-dtype", "f32", "type of gradient reductions, f32 or bf16")
 	f.StringVar(&j.attention, "attention", "fused", "fused or unfused")
+	j.optimizer.add(f)
 	cmd.Flags().AddFlagSet(f)
 
 	f = cmd.Flags()
@@ -135,12 +138,13 @@ func (j *jobFlags) step(defaultDType string) (nn.Step, error) {
 	if j.dtype != "" {
 		defaultDType = j.dtype
 	}
-	var errs [5]error
+	var errs [6]error
 	s.Mesh, errs[0] = parseMesh(j.mesh)
 	s.Recipe.DType, errs[1] = choose("dtype", defaultDType, dtypes)
 	s.Recipe.ReduceDType, errs[2] = choose("reduce-dtype", j.reduceDType, dtypes)
 	s.Recipe.UnfusedAttention, errs[3] = choose("attention", j.attention, attentions)
 	s.Recipe.Schedule, errs[4] = choose("schedule", j.schedule, schedules)
+	s.Recipe.Optimizer, errs[5] = j.optimizer.choice()
 	switch err := errors.Join(errs[:]...); {
 	case err != nil:
 		return s, err
@@ -160,7 +164,7 @@ func (j *jobFlags) step(defaultDType string) (nn.Step, error) {
 
 // options are those of compiling for the given GPU, unless the flags name another.
 func (j *jobFlags) options(local lockstep.Hardware) (o lockstep.Options, err error) {
-	o = lockstep.Options{Hardware: local, DisablePasses: j.disable, ForcePasses: j.force}
+	o = lockstep.Options{Hardware: local, DisablePasses: j.disable, ForcePasses: j.force, LeaveRoomFor: j.leaveRoomFor}
 	if j.gpu != "" {
 		o.Hardware = lockstep.Hardware{GPU: j.gpu}
 	}

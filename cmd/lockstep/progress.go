@@ -28,32 +28,35 @@ type stepResult struct {
 	Step            int64   `json:"step"`
 	Loss            number  `json:"loss"`
 	GradNorm        number  `json:"grad_norm"`
+	ValLoss         *number `json:"val_loss,omitempty"`
+	Rate            float64 `json:"lr"`
 	Seconds         float64 `json:"seconds"`
 	PeakMemoryBytes int64   `json:"peak_memory_bytes"`
 	Skipped         bool    `json:"skipped,omitempty"`
 	Fingerprint     string  `json:"fingerprint"`
 }
 
+func (r *stepResult) read(f *feed) error {
+	loss, lossErr := f.read(nn.Loss)
+	norm, normErr := f.read(nn.GradNorm)
+	r.Loss, r.GradNorm, r.Skipped = number(loss), number(norm), math.IsNaN(loss*0+norm*0)
+	return errors.Join(lossErr, normErr)
+}
+
 // progress reports a training's steps.
 type progress struct {
 	*training
-	shown time.Time
-	pace  float64 // a running mean of the seconds in a step
-	seen  int
+	shown  time.Time
+	pace   float64 // a running mean of the seconds in a step
+	seen   int
+	memory int64
 }
 
-func newProgress(t *training) *progress { return &progress{training: t} }
+func newProgress(t *training) *progress { return &progress{training: t, memory: t.peakMemory()} }
 
-func (p *progress) report(f *feed, step int64, start time.Time) error {
-	loss, lossErr := f.read(nn.Loss)
-	norm, normErr := f.read(nn.GradNorm)
-	if err := errors.Join(lossErr, normErr); err != nil {
-		return err
-	}
-	r := stepResult{
-		Step: step, Loss: number(loss), GradNorm: number(norm), Seconds: time.Since(start).Seconds(),
-		PeakMemoryBytes: p.program.PeakMemory(), Skipped: math.IsNaN(loss*0 + norm*0), Fingerprint: p.program.Fingerprint(),
-	}
+func (p *progress) report(r stepResult) error {
+	step, loss, norm := r.Step, r.Loss, r.GradNorm
+	r.PeakMemoryBytes, r.Fingerprint = p.memory, p.program.Fingerprint()
 	if r.Skipped {
 		p.say("warning: step %d has loss %v and gradient norm %v, so all ranks skipped its update", step, loss, norm)
 	}
@@ -62,12 +65,16 @@ func (p *progress) report(f *feed, step int64, start time.Time) error {
 	}
 	// The first step warms up, so the second starts the mean afresh.
 	p.pace += (r.Seconds - p.pace) / float64(min(max(p.seen, 1), 20))
-	if p.seen++; time.Since(p.shown) < reportEvery && step+1 < p.steps {
+	if p.seen++; time.Since(p.shown) < reportEvery && step+1 < p.steps && r.ValLoss == nil {
 		return nil
 	}
 	p.shown = time.Now()
-	_, err := fmt.Fprintf(p.cmd.OutOrStdout(), "step %*d/%d  loss %.4f  grad norm %6.3f  %7s tokens/s  %s left\n",
+	validated := ""
+	if r.ValLoss != nil {
+		validated = fmt.Sprintf("  validation loss %.4f", *r.ValLoss)
+	}
+	_, err := fmt.Fprintf(p.cmd.OutOrStdout(), "step %*d/%d  loss %.4f  grad norm %6.3f  %7s tokens/s  %s left%s\n",
 		len(fmt.Sprint(p.steps)), step+1, p.steps, loss, norm, units.Count(float64(p.step.Batch*p.step.Seq)/p.pace),
-		(time.Duration(p.pace*float64(p.steps-step-1)) * time.Second).String())
+		(time.Duration(p.pace*float64(p.steps-step-1)) * time.Second).String(), validated)
 	return failed(err)
 }

@@ -13,6 +13,8 @@ import (
 const (
 	positionNote = "data_position" // in tokens
 	seedNote     = "seed"
+	shuffleNote  = "shuffle" // the length of the sequences that are shuffled, or 0
+	cosineNote   = "lr_end"
 )
 
 func (t *training) validateCheckpoint() error {
@@ -55,7 +57,20 @@ func (t *training) resume(ctx context.Context, session *lockstep.Session) (posit
 	if seed := uint64(notes.Numbers[seedNote]); seed != t.seed {
 		t.say("warning: the checkpoint was made with --seed %d, so random numbers will differ from that run's", seed)
 	}
+	if notes.Numbers[shuffleNote] != t.shuffled() {
+		t.say("warning: the checkpoint was made with another --shuffle or --seq, so some data will be repeated and some left out")
+	}
+	if end := notes.Numbers[cosineNote]; end != 0 && t.rate.End != 0 && end != t.rate.End {
+		t.say("warning: the checkpoint's cosine ends at step %d and this one at %d, so the rate jumps; see --lr-end", end, t.rate.End)
+	}
 	return notes.Numbers[positionNote], nil
+}
+
+func (t *training) shuffled() int64 {
+	if t.shuffle {
+		return int64(t.step.Seq)
+	}
+	return 0
 }
 
 // save writes a checkpoint, if one was asked for and the folder does not have this step's already.
@@ -65,6 +80,8 @@ func (t *training) save(ctx context.Context, f *feed) error {
 	}
 	t.saved = f.session.Steps()
 	return failed(f.session.Save(ctx, t.checkpoint, lockstep.Notes{
-		Model: t.model.Architecture(), Numbers: map[string]int64{positionNote: f.position, seedNote: int64(t.seed)},
+		Model: t.model.Architecture(), Numbers: map[string]int64{
+			positionNote: f.position, seedNote: int64(t.seed), shuffleNote: t.shuffled(), cosineNote: t.rate.End,
+		},
 	}))
 }

@@ -1,12 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math"
-	"os"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -20,7 +19,7 @@ import (
 	"github.com/lockstep-ml/lockstep/nn"
 )
 
-// The defaults of AdamW.
+// The defaults of an update.
 const (
 	defaultRate  = 3e-4
 	defaultDecay = 0.1
@@ -39,8 +38,10 @@ type training struct {
 	profile, checkpoint        string
 	steps, checkpointEvery     int64
 	seed                       uint64
-	rate, decay, clip          float64
-	shareGPU, asJSON           bool
+	rate                       rateFlags
+	decay, clip                float64
+	validation                 validation
+	shuffle, shareGPU, asJSON  bool
 	timeout                    time.Duration
 
 	job
@@ -58,16 +59,23 @@ func trainCommand(args []string) *cobra.Command {
 		Use:     "train",
 		Short:   "Train a model, starting every rank of its mesh on this machine",
 		Example: "  lockstep train --model tiny --mesh fsdp=2,tp=2 --batch 8 --seq 64 --data book.txt --steps 100",
-		Args:    cobra.NoArgs,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return fmt.Errorf("unexpected argument %q; quote a glob, or the shell expands it: --data 'shards/*.bin'", args[0])
+			}
+			return nil
+		},
 	}
 	t := &training{process: process{cmd: cmd}, args: args, saved: -1, flags: addJobFlags(cmd)}
 	f := cmd.Flags()
-	f.StringVar(&t.dataSource, "data", "", "a text file (a token for each byte), a .bin of token ids, or random")
+	f.StringVar(&t.dataSource, "data", "", "a text file (a token for each byte), a .bin of token ids, a folder or a quoted glob of them, or random")
+	f.BoolVar(&t.shuffle, "shuffle", false, "take the sequences in a random order, anew in each epoch")
 	f.Int64Var(&t.steps, "steps", 0, "the step to stop before")
-	f.Uint64Var(&t.seed, "seed", 0, "the seed of initial weights, dropout and random data")
-	f.Float64Var(&t.rate, "lr", defaultRate, "AdamW's learning rate")
-	f.Float64Var(&t.decay, "weight-decay", defaultDecay, "AdamW's decay of matrices")
+	f.Uint64Var(&t.seed, "seed", 0, "the seed of initial weights, dropout, the shuffle and random data")
+	t.rate.add(f)
+	f.Float64Var(&t.decay, "weight-decay", defaultDecay, "the decay of matrices")
 	f.Float64Var(&t.clip, "clip", defaultClip, "the greatest global norm of a gradient; 0 for none")
+	t.validation.add(f)
 	f.StringVar(&t.device, "device", "", "cpu or cuda (default cuda if there is one)")
 	f.BoolVar(&t.shareGPU, "share-gpu", false, "let several ranks use one GPU, for testing")
 	f.StringVar(&t.export, "export", "", "a folder for config.json and safetensors that transformers loads")
@@ -81,7 +89,7 @@ func trainCommand(args []string) *cobra.Command {
 }
 
 func (t *training) validate() error {
-	for flag, x := range map[string]float64{"lr": t.rate, "weight-decay": t.decay, "clip": t.clip} {
+	for flag, x := range map[string]float64{"weight-decay": t.decay, "clip": t.clip} {
 		if !(x >= 0) || math.IsInf(x, 0) && flag != "clip" {
 			return fmt.Errorf("--%s is %v; it must be a number, and not negative", flag, x)
 		}
@@ -94,7 +102,7 @@ func (t *training) validate() error {
 	case t.timeout < 0:
 		return errors.New("--timeout must not be negative")
 	}
-	return t.validateCheckpoint()
+	return cmp.Or(t.rate.settle(t.steps), t.validation.check(t.cmd.Flags()), t.validateCheckpoint())
 }
 
 // chooseDevice settles the backend, and describes the GPUs if they are to be used.
@@ -149,8 +157,14 @@ func (t *training) prepare(world int) (err error) {
 }
 
 func (t *training) compile() (err error) {
+	if err := t.compileValidation(); err != nil {
+		return err
+	}
 	var overflow error
 	t.program, overflow, err = t.flags.compile(t.graph, t.local)
+	if overflow != nil && t.validation.program != nil {
+		overflow = fmt.Errorf("with %s set aside for --val-data, %w", units.Bytes(t.validation.program.WorkingMemory()), overflow)
+	}
 	return errors.Join(err, overflow)
 }
 
@@ -174,50 +188,17 @@ func (t *training) startRanks() (started bool, err error) {
 	return true, launchSelf(t.cmd, t.args, nodes)
 }
 
-func (t *training) openInputs() (err error) {
-	vocabulary := int64(t.model.Vocabulary())
-	if strings.EqualFold(t.dataSource, "random") {
-		t.data = tokens.Random(vocabulary, t.seed)
-	} else if t.data, err = tokens.Open(t.dataSource, vocabulary); err != nil {
-		return err
-	}
-	if t.weights, err = t.model.OpenWeights(); err == nil && t.export != "" {
-		err = checkWritable("export", t.export)
-	}
-	if err != nil {
-		t.closeInputs()
-	}
-	return err
-}
-
-func (t *training) closeInputs() {
-	t.data.Close()
-	if t.weights != nil {
-		t.weights.Close()
-	}
-}
-
-// checkWritable finds out before training, not after, that a folder cannot take the result.
-func checkWritable(flag, folder string) error {
-	if err := os.MkdirAll(folder, 0o755); err != nil {
-		return fmt.Errorf("--%s: %w", flag, err)
-	}
-	probe, err := os.CreateTemp(folder, ".probe")
-	if err != nil {
-		return fmt.Errorf("--%s: %w", flag, err)
-	}
-	return errors.Join(probe.Close(), os.Remove(probe.Name()))
-}
-
 // runOptions have the ranks compare the flags that would make them drift apart in silence.
 func (t *training) runOptions() lockstep.RunOptions {
 	o := lockstep.RunOptions{
 		Backend: t.backend, Seed: t.seed, Cluster: t.cluster, GPU: lockstep.GPUOptions{Share: t.shareGPU},
 		Provenance: map[string]string{},
 		Settings: map[string]string{
-			"--lr": fmt.Sprint(t.rate), "--weight-decay": fmt.Sprint(t.decay), "--clip": fmt.Sprint(t.clip),
+			"--lr": fmt.Sprint(t.rate.Peak), "--warmup": fmt.Sprint(t.rate.Warmup), "--min-lr": fmt.Sprint(t.rate.Min),
+			"the end of --lr-schedule": fmt.Sprint(t.rate.End), "--shuffle": fmt.Sprint(t.shuffle),
+			"--weight-decay": fmt.Sprint(t.decay), "--clip": fmt.Sprint(t.clip),
 			"--seed": fmt.Sprint(t.seed), "--checkpoint-every": fmt.Sprint(t.checkpointEvery),
-			"--data": fmt.Sprint("of ", t.data.Len(), " tokens"),
+			"--data": describeData(t.dataSource, t.data),
 		},
 	}
 	// Paths may differ between machines.
@@ -228,8 +209,10 @@ func (t *training) runOptions() lockstep.RunOptions {
 			o.Settings[name] = "given"
 		}
 	}
-	if strings.EqualFold(t.dataSource, "random") {
-		o.Settings["--data"] = "random"
+	if v := t.validation; v.source != "" {
+		o.Settings["--val-data"] = describeData(v.source, v.data)
+		o.Settings["--val-every"], o.Settings["--val-steps"] = fmt.Sprint(v.every), fmt.Sprint(v.steps)
+		o.Settings["--steps"] = fmt.Sprint(t.steps) // a validation follows the last
 	}
 	jobOnly := &cobra.Command{}
 	addJobFlags(jobOnly)
@@ -248,7 +231,7 @@ func (t *training) train(ctx context.Context) (err error) {
 	}
 	t.say("Training %s parameters in %v on %s (%s), %s each, fingerprint %s", units.Count(float64(parameters)), t.step.Recipe.DType,
 		counted(t.step.Mesh.Ranks(), "rank"), map[lockstep.Backend]string{lockstep.Host: "cpu", lockstep.CUDA: "cuda"}[t.backend],
-		units.Bytes(t.program.PeakMemory()), t.program.Fingerprint())
+		units.Bytes(t.peakMemory()), t.program.Fingerprint())
 	if t.weights != nil && t.data.IsText() && t.model.Vocabulary() > 256 {
 		t.say("warning: %s is read as a token for each byte, but the loaded weights expect their own tokenizer; "+
 			"tokenize it into a .bin file", t.dataSource)
@@ -258,12 +241,19 @@ func (t *training) train(ctx context.Context) (err error) {
 		return failed(err)
 	}
 	defer t.closeSession(session, &err)
-	feed, err := newFeed(session, t.data, t.step, t.rate, t.decay, t.clip)
+	feed, err := newFeed(session, t.data, t.step, t.rate.Peak, t.decay, t.clip)
 	if err != nil {
 		return failed(err)
 	}
+	feed.order.Shuffle, feed.order.Seed = t.shuffle, t.seed
 	if feed.position, err = t.resume(ctx, session); err != nil {
 		return err
+	}
+	if v := &t.validation; v.source != "" {
+		if err := t.openValidation(ctx, session); err != nil {
+			return failed(err)
+		}
+		defer t.closeSession(v.feed.session, &err)
 	}
 	if stop := session.Stop; t.checkpoint != "" {
 		t.graceful.Store(&stop)
@@ -289,13 +279,33 @@ func (t *training) train(ctx context.Context) (err error) {
 func (t *training) runSteps(ctx context.Context, f *feed) (err error) {
 	progress := newProgress(t)
 	for step := f.session.Steps(); step < t.steps && err == nil; step++ {
-		start := time.Now()
-		if err = f.run(ctx); err == nil && t.speaks() {
-			err = progress.report(f, step, start)
-		}
+		err = t.runStep(ctx, f, progress)
 		if err == nil && t.checkpointEvery > 0 && (step+1)%t.checkpointEvery == 0 {
 			err = t.save(ctx, f)
 		}
+	}
+	return err
+}
+
+// runStep reports a step that has ended even if its validation does not.
+func (t *training) runStep(ctx context.Context, f *feed, p *progress) error {
+	start, r := time.Now(), stepResult{Step: f.session.Steps()}
+	r.Rate = t.rate.At(r.Step)
+	if err := f.session.SetFloat(nn.LearningRate, r.Rate); err != nil {
+		return failed(err)
+	}
+	err := f.run(ctx)
+	if err == nil && t.speaks() {
+		err = r.read(f)
+	}
+	if err != nil {
+		return err
+	}
+	if r.Seconds = time.Since(start).Seconds(); t.validation.isDue(r.Step+1, t.steps) {
+		r.ValLoss, err = t.validation.measure(ctx)
+	}
+	if t.speaks() {
+		err = cmp.Or(p.report(r), err)
 	}
 	return err
 }

@@ -5,27 +5,34 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 )
 
 // chunkTokens bounds the buffer of one read.
 const chunkTokens = 64 << 10
 
+// contents are those of a file: mapped into memory where the system has mmap.
+type contents interface {
+	io.ReaderAt
+	io.Closer
+}
+
 type binSource struct {
-	file io.ReaderAt
+	contents
 	layout
 }
 
-func (d *Data) openIDs(head []byte, size int64) error {
-	layout, err := parseLayout(head, size)
+func (s *shard) openIDs(head []byte) error {
+	layout, err := parseLayout(head, s.info.Size())
 	if err != nil {
-		return fmt.Errorf("%s: %w", d.name, err)
+		return fmt.Errorf("%s: %w", s.name, err)
+	} else if layout.count == 0 {
+		return nil
 	}
-	if d.file, err = os.Open(d.name); err != nil {
-		return err
+	file, err := openContents(s.name, s.info.Size())
+	if err == nil {
+		s.source, s.length = binSource{file, layout}, layout.count
 	}
-	d.source, d.length = binSource{d.file, layout}, layout.count
-	return nil
+	return err
 }
 
 func (b binSource) read(start int64, dst []int32) error {
@@ -33,8 +40,8 @@ func (b binSource) read(start int64, dst []int32) error {
 	for len(dst) > 0 {
 		ids := dst[:min(len(dst), chunkTokens)]
 		raw := buffer[:int64(len(ids))*b.width]
-		if _, err := b.file.ReadAt(raw, b.offset+start*b.width); errors.Is(err, io.EOF) {
-			return errors.New("the file was truncated after it was opened")
+		if _, err := b.ReadAt(raw, b.offset+start*b.width); errors.Is(err, io.EOF) {
+			return errors.New("the file was truncated, or could no longer be read, after it was opened")
 		} else if err != nil {
 			return err
 		}

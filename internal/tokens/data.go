@@ -2,40 +2,63 @@
 package tokens
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"math"
 	"os"
+	"slices"
+	"sort"
 )
 
-// Data is an endless sequence of token ids. It is safe for concurrent use.
+// Data is an endless sequence of token ids. Until it is closed, it is safe for concurrent use.
 type Data struct {
 	name   string
 	vocab  int64
 	length int64
-	source source
-	file   *os.File // nil unless source reads from it
+	shards []*shard
+}
+
+// A shard is one file's tokens. They follow those of the shard before.
+type shard struct {
+	name          string
+	info          os.FileInfo // nil for random data
+	start, length int64
+	source        source
 }
 
 type source interface {
-	// read fills dst with the ids from position start. The range lies within the data.
+	// read fills dst with the ids from position start. The range lies within the shard.
 	read(start int64, dst []int32) error
 }
 
 // Len returns the number of tokens before the data wraps: [math.MaxInt64] for random data.
 func (d *Data) Len() int64 { return d.length }
 
-// IsText reports whether the tokens are the bytes of a text file.
+// IsText reports whether the tokens are the bytes of text files.
 func (d *Data) IsText() bool {
-	_, ok := d.source.(textSource)
+	_, ok := d.shards[0].source.(textSource)
 	return ok
 }
 
-// Close releases the file, if there is one.
-func (d *Data) Close() error {
-	if d.file == nil {
-		return nil
+// CommonFile names a file that is in both, or is empty if there is none.
+func (d *Data) CommonFile(other *Data) string {
+	for _, s := range d.shards {
+		if slices.ContainsFunc(other.shards, func(t *shard) bool { return os.SameFile(s.info, t.info) }) {
+			return s.name
+		}
 	}
-	return d.file.Close()
+	return ""
+}
+
+// Close releases the files.
+func (d *Data) Close() (err error) {
+	for _, s := range d.shards {
+		if file, ok := s.source.(io.Closer); ok {
+			err = errors.Join(err, file.Close())
+		}
+	}
+	return err
 }
 
 // Window fills dst with the tokens from position start, wrapping at the end of the data as often
@@ -44,20 +67,22 @@ func (d *Data) Window(start int64, dst []int32) error {
 	if start < 0 {
 		return fmt.Errorf("%s: the position %d is negative", d.name, start)
 	}
-	for start %= d.length; len(dst) > 0; start = 0 {
-		part := dst[:min(int64(len(dst)), d.length-start)]
-		if err := d.source.read(start, part); err != nil {
-			return fmt.Errorf("%s: %w", d.name, err)
+	for len(dst) > 0 {
+		start %= d.length
+		s := d.shards[sort.Search(len(d.shards), func(i int) bool { return d.shards[i].start > start })-1]
+		part := dst[:min(int64(len(dst)), s.start+s.length-start)]
+		if err := s.source.read(start-s.start, part); err != nil {
+			return fmt.Errorf("%s: %w", s.name, err)
 		}
-		if err := d.checkIDs(start, part); err != nil {
+		if err := d.checkIDs(s, start-s.start, part); err != nil {
 			return err
 		}
-		dst = dst[len(part):]
+		start, dst = start+int64(len(part)), dst[len(part):]
 	}
 	return nil
 }
 
-func (d *Data) checkIDs(start int64, ids []int32) error {
+func (d *Data) checkIDs(s *shard, start int64, ids []int32) error {
 	// Ids are unsigned in a file, and one past the int32 range is never valid.
 	limit := uint32(min(max(d.vocab, 0), math.MaxInt32))
 	for i, id := range ids {
@@ -69,7 +94,7 @@ func (d *Data) checkIDs(start int64, ids []int32) error {
 			advice = "text takes a token per byte, so it can need a vocabulary of 256"
 		}
 		return fmt.Errorf("%s: token id %d at position %d is outside the model's vocabulary of %d; %s",
-			d.name, uint32(id), start+int64(i), d.vocab, advice)
+			s.name, uint32(id), start+int64(i), d.vocab, advice)
 	}
 	return nil
 }

@@ -7,7 +7,7 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/textfile"
 )
 
-// MaxTextBytes is the size of the largest text file. Unlike a .bin file, text is held in memory.
+// MaxTextBytes is the most text in one data set. Unlike a .bin file, text is held in memory.
 const MaxTextBytes = 1 << 30
 
 const byteValues = 256
@@ -21,8 +21,8 @@ func (t textSource) read(start int64, dst []int32) error {
 	return nil
 }
 
-func (d *Data) loadText() error {
-	text, err := textfile.Read(d.name, MaxTextBytes)
+func (s *shard) loadText() error {
+	text, err := textfile.Read(s.name, MaxTextBytes)
 	switch {
 	case errors.Is(err, textfile.ErrTooLarge):
 		return fmt.Errorf("%w for text; tokenize it into a .bin file, which may have any size", err)
@@ -32,7 +32,7 @@ func (d *Data) loadText() error {
 		return err
 	}
 	text = crlfToLF(text)
-	d.source, d.length = textSource(text), int64(len(text))
+	s.source, s.length = textSource(text), int64(len(text))
 	return nil
 }
 

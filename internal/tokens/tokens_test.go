@@ -118,7 +118,7 @@ func TestLargeFileIsCheckedAsItIsRead(t *testing.T) {
 	require.ErrorContains(t, data.Window(data.Len(), make([]int32, 3)), "id 999 at position 2")
 
 	require.NoError(t, os.Truncate(path, 2))
-	require.ErrorContains(t, data.Window(0, make([]int32, 2)), "truncated")
+	require.ErrorContains(t, data.Window(1<<20, make([]int32, 2)), "truncated")
 }
 
 func TestRandomIsUniformAndDependsOnSeedAndPositionAlone(t *testing.T) {

@@ -1,0 +1,66 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/lockstep-ml/lockstep/internal/tokens"
+)
+
+func isRandom(source string) bool { return strings.EqualFold(source, "random") }
+
+func (t *training) openData(source string, seed uint64) (*tokens.Data, error) {
+	if isRandom(source) {
+		return tokens.Random(int64(t.model.Vocabulary()), seed), nil
+	}
+	return tokens.Open(source, int64(t.model.Vocabulary()))
+}
+
+func (t *training) openInputs() (err error) {
+	if t.data, err = t.openData(t.dataSource, t.seed); err != nil {
+		return err
+	}
+	if v := &t.validation; v.source != "" {
+		if v.data, err = t.openData(v.source, ^t.seed); err != nil {
+			return errors.Join(fmt.Errorf("--val-data: %w", err), t.data.Close())
+		}
+	}
+	if t.weights, err = t.model.OpenWeights(); err == nil && t.export != "" {
+		err = checkWritable("export", t.export)
+	}
+	if err != nil {
+		t.closeInputs()
+	}
+	return err
+}
+
+func (t *training) closeInputs() {
+	t.data.Close()
+	if t.validation.data != nil {
+		t.validation.data.Close()
+	}
+	if t.weights != nil {
+		t.weights.Close()
+	}
+}
+
+// checkWritable finds out before training, not after, that a folder cannot take the result.
+func checkWritable(flag, folder string) error {
+	if err := os.MkdirAll(folder, 0o755); err != nil {
+		return fmt.Errorf("--%s: %w", flag, err)
+	}
+	probe, err := os.CreateTemp(folder, ".probe")
+	if err != nil {
+		return fmt.Errorf("--%s: %w", flag, err)
+	}
+	return errors.Join(probe.Close(), os.Remove(probe.Name()))
+}
+
+func describeData(source string, data *tokens.Data) string {
+	if isRandom(source) {
+		return "random"
+	}
+	return fmt.Sprint("of ", data.Len(), " tokens")
+}

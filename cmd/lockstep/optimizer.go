@@ -1,0 +1,81 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/spf13/pflag"
+
+	"github.com/lockstep-ml/lockstep/nn"
+)
+
+const defaultMomentum = 0.9
+
+// optimizerFlags are part of a job, since they change its program and its memory.
+type optimizerFlags struct {
+	flags *pflag.FlagSet
+	name  string
+	adamW nn.AdamW
+	sgd   nn.SGD
+}
+
+func (o *optimizerFlags) add(f *pflag.FlagSet) {
+	o.flags = f
+	usual := nn.DefaultAdamW()
+	f.StringVar(&o.name, "optimizer", "adamw", "adamw or sgd")
+	f.Float64Var(&o.adamW.Beta1, "beta1", usual.Beta1, "AdamW's decay of the mean gradient")
+	f.Float64Var(&o.adamW.Beta2, "beta2", usual.Beta2, "AdamW's decay of the mean square")
+	f.Float64Var(&o.adamW.Eps, "eps", usual.Eps, "what AdamW adds to its denominator")
+	f.Float64Var(&o.sgd.Momentum, "momentum", defaultMomentum, "SGD's momentum")
+}
+
+func (o *optimizerFlags) choice() (nn.Optimizer, error) {
+	chosen, err := choose("optimizer", o.name, map[string]nn.Optimizer{"adamw": o.adamW, "sgd": o.sgd})
+	others := []string{"momentum"}
+	if _, ok := chosen.(nn.SGD); ok {
+		others = []string{"beta1", "beta2", "eps"}
+	}
+	for _, flag := range others {
+		if err == nil && o.flags.Changed(flag) {
+			err = fmt.Errorf("--%s does not apply to --optimizer %s", flag, o.name)
+		}
+	}
+	return chosen, err
+}
+
+// rateFlags schedule the learning rate.
+type rateFlags struct {
+	nn.Rate
+	schedule string
+}
+
+func (r *rateFlags) add(f *pflag.FlagSet) {
+	f.Float64Var(&r.Peak, "lr", defaultRate, "the learning rate, or its peak")
+	f.Int64Var(&r.Warmup, "warmup", 0, "the steps in which the rate rises to --lr")
+	f.StringVar(&r.schedule, "lr-schedule", "constant", "the rate after the warm-up: constant, or cosine down to --min-lr")
+	f.Float64Var(&r.Min, "min-lr", 0, "the rate at which the cosine ends")
+	f.Int64Var(&r.End, "lr-end", 0, "the step at which the cosine ends (default --steps)")
+}
+
+// settle checks the flags, and ends a cosine with the run unless they say otherwise.
+func (r *rateFlags) settle(steps int64) error {
+	cosine, err := choose("lr-schedule", r.schedule, map[string]bool{"constant": false, "cosine": true})
+	switch {
+	case err != nil:
+		return err
+	case !(r.Peak >= 0) || math.IsInf(r.Peak, 0):
+		return fmt.Errorf("--lr is %v; it must be a number, and not negative", r.Peak)
+	case !(r.Min >= 0 && r.Min <= r.Peak):
+		return fmt.Errorf("--min-lr is %v; it must be from 0 to --lr", r.Min)
+	case r.Warmup < 0 || r.End < 0:
+		return errors.New("--warmup and --lr-end must not be negative")
+	case !cosine && (r.Min > 0 || r.End > 0):
+		return errors.New("--min-lr and --lr-end need --lr-schedule cosine")
+	case r.End > 0 && r.End < r.Warmup:
+		return errors.New("--lr-end must not come before the end of --warmup")
+	case cosine && r.End == 0:
+		r.End = steps
+	}
+	return nil
+}

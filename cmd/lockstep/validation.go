@@ -1,0 +1,105 @@
+package main
+
+import (
+	"context"
+	"errors"
+
+	"github.com/spf13/pflag"
+
+	"github.com/lockstep-ml/lockstep"
+	"github.com/lockstep-ml/lockstep/internal/tokens"
+	"github.com/lockstep-ml/lockstep/nn"
+)
+
+const (
+	defaultValidationEvery = 100
+	defaultValidationSteps = 20
+)
+
+// A validation measures the loss on data that is not trained on. Without a source it does nothing.
+type validation struct {
+	source       string
+	every, steps int64
+
+	data    *tokens.Data
+	program *lockstep.Program
+	feed    *feed
+}
+
+func (v *validation) add(f *pflag.FlagSet) {
+	f.StringVar(&v.source, "val-data", "", "data for a validation loss, in any form that --data takes")
+	f.Int64Var(&v.every, "val-every", defaultValidationEvery, "validate after every so many steps, and after the last; 0 for the last alone")
+	f.Int64Var(&v.steps, "val-steps", defaultValidationSteps, "the batches of a validation, from the start of --val-data")
+}
+
+func (v *validation) check(f *pflag.FlagSet) error {
+	switch {
+	case v.source == "" && (f.Changed("val-every") || f.Changed("val-steps")):
+		return errors.New("--val-every and --val-steps need --val-data")
+	case v.every < 0:
+		return errors.New("--val-every must not be negative")
+	case v.steps < 1:
+		return errors.New("--val-steps must be positive")
+	}
+	return nil
+}
+
+// isDue says whether to validate when so many of a run's steps are done.
+func (v *validation) isDue(done, steps int64) bool {
+	return v.source != "" && (done == steps || v.every > 0 && done%v.every == 0)
+}
+
+// compileValidation comes first, so that the training can leave it room.
+func (t *training) compileValidation() error {
+	if t.validation.source == "" || t.validation.program != nil {
+		return nil
+	}
+	job, err := t.model.TraceEvaluation(t.step)
+	if err != nil {
+		return err
+	}
+	// If this does not fit then neither does the training, whose report says more.
+	t.validation.program, _, err = t.flags.compile(job, t.local)
+	t.flags.leaveRoomFor = t.validation.program
+	return err
+}
+
+// peakMemory is the bytes that the fullest rank allocates.
+func (t *training) peakMemory() int64 {
+	if t.validation.program == nil {
+		return t.program.PeakMemory()
+	}
+	return t.program.PeakMemory() + t.validation.program.WorkingMemory()
+}
+
+func (t *training) openValidation(ctx context.Context, trained *lockstep.Session) error {
+	v := &t.validation
+	if file := t.data.CommonFile(v.data); file != "" {
+		t.say("warning: %s is in both --data and --val-data, so the model is trained on what validates it", file)
+	}
+	session, err := v.program.Open(ctx, lockstep.RunOptions{ShareState: trained, Seed: t.seed})
+	if err != nil {
+		return err
+	}
+	if v.feed, err = feedTokens(session, v.data, t.step); err != nil {
+		t.closeSession(session, &err)
+	}
+	return err
+}
+
+// measure is the mean loss of the same batches each time.
+func (v *validation) measure(ctx context.Context) (*number, error) {
+	var sum float64
+	v.feed.position = 0
+	for range v.steps {
+		if err := v.feed.run(ctx); err != nil {
+			return nil, err
+		}
+		loss, err := v.feed.read(nn.Loss)
+		if err != nil {
+			return nil, err
+		}
+		sum += loss
+	}
+	return new(number(sum / float64(v.steps))), nil
+}

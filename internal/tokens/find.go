@@ -1,0 +1,59 @@
+package tokens
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// MaxShards bounds the files of one data set, each of which takes one of the process's mappings.
+const MaxShards = 20_000
+
+// find lists the files that a path, a folder or a glob stands for, in the order of their names.
+func find(name string) ([]string, error) {
+	paths, err := expand(name)
+	switch {
+	case err != nil:
+		return nil, err
+	case len(paths) > MaxShards:
+		return nil, fmt.Errorf("%s: its %d files are past the limit of %d; join some of them", name, len(paths), MaxShards)
+	}
+	if i := slices.IndexFunc(paths, func(path string) bool { return holdsIDs(path) != holdsIDs(paths[0]) }); i >= 0 {
+		return nil, fmt.Errorf("%s: mixes text with .bin files of tokens: %s and %s", name, paths[0], paths[i])
+	}
+	slices.Sort(paths)
+	return paths, nil
+}
+
+func expand(name string) (paths []string, err error) {
+	info, err := os.Stat(name)
+	switch {
+	case err != nil && !errors.Is(err, fs.ErrPermission) && strings.ContainsAny(name, "*?["):
+		if paths, err = filepath.Glob(name); err != nil {
+			return nil, fmt.Errorf("%s: %w", name, err)
+		} else if len(paths) == 0 {
+			return nil, fmt.Errorf("%s: matches no file", name)
+		}
+		return paths, nil
+	case err != nil || !info.IsDir():
+		return []string{name}, err
+	}
+	entries, err := os.ReadDir(name)
+	for _, entry := range entries {
+		// Hidden files are such things as macOS's ._shard.bin.
+		if holdsIDs(entry.Name()) && !entry.IsDir() && !strings.HasPrefix(entry.Name(), ".") {
+			paths = append(paths, filepath.Join(name, entry.Name()))
+		}
+	}
+	if err == nil && len(paths) == 0 {
+		err = fmt.Errorf("%s: is a directory with no .bin file of tokens; for its texts, give a glob such as %q",
+			name, filepath.Join(name, "*.txt"))
+	}
+	return paths, err
+}
+
+func holdsIDs(path string) bool { return strings.EqualFold(filepath.Ext(path), ".bin") }
