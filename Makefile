@@ -6,10 +6,18 @@ CONCURRENT := . ./internal/runtime/... ./runtime/...
 
 BENCHMARKED = $(sort $(dir $(shell grep -rl --include='*_test.go' '^func Benchmark' .)))
 
-.PHONY: build test race demo lint bench bench-gpu bin/bench
+.PHONY: build dist test race demo lint bench bench-gpu bin/bench
 
 build:
 	CGO_ENABLED=0 go build -o bin/lockstep ./cmd/lockstep
+
+# GOOS and GOARCH choose another machine.
+DIST = lockstep-$(shell go env GOOS)-$(shell go env GOARCH)
+
+dist:
+	CGO_ENABLED=0 go build -trimpath -o bin/$(DIST)/ ./cmd/lockstep
+	cp LICENSE bin/$(DIST)/
+	tar -czf bin/$(DIST).tar.gz -C bin $(DIST)
 
 test:
 	go test ./...

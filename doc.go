@@ -10,5 +10,5 @@
 //	defer session.Close()
 //	err = session.Set("x", batch)
 //	err = session.Step(ctx)
-//	loss, err := session.Get("loss")
+//	loss, err := session.GetFloat("loss")
 package lockstep

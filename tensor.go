@@ -110,6 +110,15 @@ func (s *Session) Get(name string) (*Tensor, error) {
 	return s.whole(name, func() ([]byte, error) { return s.inner.Get(name) })
 }
 
+// GetFloat is Get for a tensor of one element, such as a loss.
+func (s *Session) GetFloat(name string) (float64, error) {
+	t, err := s.Get(name)
+	if err != nil {
+		return 0, err
+	}
+	return t.Float()
+}
+
 func (s *Session) whole(name string, read func() ([]byte, error)) (*Tensor, error) {
 	ranks, declared, err := s.inner.Sources(name)
 	if err != nil {

@@ -115,3 +115,21 @@ func TestCompileRefusesBadOptions(t *testing.T) {
 	require.NoError(t, err)
 	require.Zero(t, empty.Estimate().StepSeconds)
 }
+
+var hostOnly, errHostOnly = graph.Register(graph.OpDef{
+	Name: "host_only",
+	Meta: func(in []graph.Type, _ []float64) ([]graph.Type, error) { return in, nil },
+	Host: func(in, out []graph.Buffer, _ []float64) error { copy(out[0].Bytes, in[0].Bytes); return nil },
+})
+
+func TestCompileHoldsAProgramToItsBackend(t *testing.T) {
+	require.NoError(t, errHostOnly)
+	job, err := graph.Trace(nil, func(b *graph.Builder) {
+		b.Output("y", hostOnly.Apply(nil, b.Input("x", graph.F32, []int{2}, graph.Layout{}))[0])
+	})
+	require.NoError(t, err)
+	_, err = lockstep.Compile(job, lockstep.Options{Backend: lockstep.Host})
+	require.NoError(t, err)
+	_, err = lockstep.Compile(job, lockstep.Options{Backend: lockstep.CUDA})
+	require.Regexp(t, `host_only at .*training_test.go:\d+ has no kernel for the GPU`, err)
+}

@@ -32,11 +32,9 @@ func (s setup) evaluate(t *testing.T, model *nn.Model, r *trainer, data *tokens.
 		require.NoError(t, session.Set(name, tensor.New(tensor.WithShape(r.shape...), tensor.WithBacking(ids))))
 	}
 	require.NoError(t, session.Step(t.Context()))
-	loss, err := session.Get(nn.Loss)
+	loss, err := session.GetFloat(nn.Loss)
 	require.NoError(t, err)
-	number, err := loss.Float()
-	require.NoError(t, err)
-	return number
+	return loss
 }
 
 func TestEvaluationIsTheNextStepsLossWithoutDropout(t *testing.T) {

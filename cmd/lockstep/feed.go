@@ -61,9 +61,6 @@ func (f *feed) run(ctx context.Context) error {
 }
 
 func (f *feed) read(name string) (float64, error) {
-	t, err := f.session.Get(name)
-	if err != nil {
-		return 0, failed(err)
-	}
-	return t.Float()
+	x, err := f.session.GetFloat(name)
+	return x, failed(err)
 }
