@@ -56,7 +56,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) (status i
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
-	root.AddCommand(traceCommand(), checkCommand(), estimateCommand(), trainCommand(args), rehearseCommand())
+	root.AddCommand(traceCommand(), checkCommand(), estimateCommand(), planCommand(), trainCommand(args), rehearseCommand())
 	root.AddCommand(runCommand(), doctorCommand(args), statusCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)

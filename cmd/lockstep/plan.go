@@ -1,0 +1,150 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep-ml/lockstep"
+	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/units"
+	"github.com/lockstep-ml/lockstep/nn"
+)
+
+// shownLayouts is how many layouts people are shown.
+const shownLayouts = 10
+
+type plannedLayout struct {
+	Flags           []string `json:"flags"`
+	StepSeconds     float64  `json:"step_seconds"`
+	PeakMemoryBytes int64    `json:"peak_memory_bytes"`
+	TokensPerSecond float64  `json:"tokens_per_second"`
+	MFU             float64  `json:"mfu"`
+	Recompute       string   `json:"recompute"`
+	bill
+}
+
+func planCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "plan",
+		Short: "Rank the layouts of a job that fit on so many GPUs",
+		Long: "Rank the layouts of a job that fit on so many GPUs. It searches the mesh, --micro-batch, --zero, --schedule,\n" +
+			"--interleave and --recompute. Those that you give, and the axes that --mesh names, are held fixed.",
+		Example: "  lockstep plan --model llama-3.1-70b --batch 512 --seq 8192 --gpus 256",
+		Args:    cobra.NoArgs,
+	}
+	gpus := cmd.Flags().Int("gpus", 0, "GPUs in the cluster")
+	flags, budget := addJobFlags(cmd), addBudgetFlags(cmd)
+	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		search, err := flags.search(cmd, *gpus)
+		if err = cmp.Or(err, budget.parse()); err != nil {
+			return err
+		}
+		choices, err := lockstep.Plan(cmd.Context(), search)
+		if _, ok := errors.AsType[*lockstep.NoFitError](err); ok {
+			return failed(fmt.Errorf("on %s, %w", counted(*gpus, "GPU"), err))
+		} else if err != nil {
+			return err
+		}
+		layouts := make([]plannedLayout, len(choices))
+		for i, c := range choices {
+			e, rate := c.Estimate, float64(c.Step.Batch)*float64(c.Step.Seq)/c.Estimate.StepSeconds
+			layouts[i] = plannedLayout{flagsOf(c), e.StepSeconds, e.PeakMemoryBytes, rate, e.MFU, e.Recompute, budget.bill(rate, *gpus)}
+		}
+		if *asJSON {
+			return printJSON(cmd, layouts)
+		}
+		var text bytes.Buffer
+		fmt.Fprintf(&text, "Simulated on %d × %s, the fastest first\n\n", *gpus, choices[0].Estimate.GPU)
+		printLayouts(&text, layouts[:min(len(layouts), shownLayouts)])
+		_, err = text.WriteTo(cmd.OutOrStdout())
+		return failed(err)
+	}
+	return cmd
+}
+
+// search holds the flags that were given, and leaves the others free.
+func (j *jobFlags) search(cmd *cobra.Command, gpus int) (s lockstep.Search, err error) {
+	given := cmd.Flags().Changed
+	s = lockstep.Search{GPUs: gpus, HoldSchedule: given("schedule"), HoldRecompute: given("recompute")}
+	if j.model == "" || gpus < 1 {
+		return s, errors.New("--model and a positive --gpus are needed, with --batch and --seq")
+	}
+	model, err := nn.Open(j.model)
+	if err != nil {
+		return s, err
+	}
+	s.Layers, s.Trace, s.Progress = model.Layers(), model.TraceLayers, func(line string) { cmd.PrintErrln(line) }
+	if s.Step, err = j.step("bf16"); err != nil {
+		return s, err
+	}
+	// Here an axis of size 1 says something.
+	if s.Step.Mesh, err = graph.ParseMesh(strings.ToLower(j.mesh)); err != nil {
+		return s, err
+	} else if ranks := s.Step.Mesh.Ranks(); gpus%ranks != 0 {
+		return s, fmt.Errorf("--mesh has %d ranks, which do not divide --gpus %d", ranks, gpus)
+	}
+	if !given("zero") {
+		s.Step.Recipe.ZeRO = 0
+	}
+	if !given("interleave") {
+		s.Step.Recipe.Interleave = 0
+	}
+	s.Options, err = j.options(lockstep.Hardware{})
+	return s, err
+}
+
+// flagsOf leaves out what makes no difference on the mesh.
+func flagsOf(c lockstep.Choice) []string {
+	var axes []string
+	for _, a := range c.Step.Mesh {
+		axes = append(axes, fmt.Sprint(a.Name, "=", a.Size))
+	}
+	recipe := c.Step.Recipe
+	flags := []string{"--mesh", cmp.Or(strings.Join(axes, ","), "dp=1"), "--micro-batch", strconv.Itoa(c.Step.MicroBatch)}
+	if c.Step.Mesh.Size("fsdp") > 1 {
+		flags = append(flags, "--zero", strconv.Itoa(recipe.ZeRO))
+	}
+	if c.Step.Mesh.Size("pp") > 1 {
+		flags = append(flags, "--schedule", wordFor(recipe.Schedule, schedules), "--interleave", strconv.Itoa(recipe.Interleave))
+	}
+	return append(flags, "--recompute", wordFor(c.Recompute, recomputes))
+}
+
+func wordFor[T comparable](choice T, choices map[string]T) string {
+	for word, c := range choices {
+		if c == choice {
+			return word
+		}
+	}
+	return fmt.Sprint(choice)
+}
+
+func printLayouts(w io.Writer, layouts []plannedLayout) {
+	rows := [][]string{{"step", "MFU", "memory"}}
+	if layouts[0].Days > 0 {
+		rows[0] = append(rows[0], "days")
+	}
+	if layouts[0].Cost > 0 {
+		rows[0] = append(rows[0], "cost")
+	}
+	rows[0] = append(rows[0], "flags")
+	for _, l := range layouts {
+		row := []string{units.Seconds(l.StepSeconds), percent(l.MFU, 1), units.Bytes(l.PeakMemoryBytes)}
+		if l.Days > 0 {
+			row = append(row, amount(l.Days))
+		}
+		if l.Cost > 0 {
+			row = append(row, amount(l.Cost))
+		}
+		rows = append(rows, append(row, strings.Join(l.Flags, " ")))
+	}
+	printTable(w, "", rows...)
+}

@@ -1,0 +1,179 @@
+package plan
+
+import (
+	"math"
+
+	"github.com/lockstep-ml/lockstep/internal/cost"
+	"github.com/lockstep-ml/lockstep/internal/passes"
+	"github.com/lockstep-ml/lockstep/internal/pipeline"
+)
+
+// These are rough, and only decide what is compiled.
+const (
+	// interference is the share of hidden communication that still shows, as slower kernels.
+	interference = 0.1
+	// deferredShare is the operands of a layer's weight gradients, over the activations that it keeps.
+	deferredShare = 1.25
+	// prefetchRoom is the share of memory left for the gathers and reductions in flight.
+	prefetchRoom = 0.02
+	// masterBytes is the width of master weights and of summed gradients.
+	masterBytes = 4
+)
+
+// scale guesses a layout's load from that of one sequence on one rank. It takes the cut to be free, and
+// data parallelism to overlap as well as it can, so it seldom guesses too high.
+func (s *search) scale(l Layout, one load) (load, sharing) {
+	m, trips := l.Mesh, float64(s.microBatches(l))
+	tokens, shards := float64(l.MicroBatch)/float64(m[tp]*m[cp]), float64(m[fsdp])
+	model := load{}.plus(1/float64(m[tp]*m[ep]), one)
+	elements := model.weights / masterBytes
+	inUse, gradients := elements*s.WeightBytes, elements*s.GradientBytes
+
+	inner := m[ep] * m[cp] * m[tp]
+	gather := s.collective(cost.AllGather, inUse, m[fsdp], inner)
+	scatter := s.collective(cost.ReduceScatter, gradients, m[fsdp], inner)
+	once := s.collective(cost.AllReduce, gradients/shards, m[dp], inner*m[fsdp]) + s.collective(cost.AllReduce, gradients/shards, m[cp], m[tp])
+	var each, sums float64
+	switch l.ZeRO {
+	case 1:
+		once, sums = once+gather+scatter, model.weights
+	case 2:
+		once, each, sums = once+gather, scatter, model.weights/shards
+	default:
+		each, sums = 2*gather+scatter, model.weights/shards
+	}
+	static := model.state / shards
+	if trips > 1 {
+		static += sums
+	}
+	if l.ZeRO < 3 || m[fsdp] == 1 {
+		static += inUse
+	}
+	pass := max(one.seconds-one.update, 0) * tokens
+	overlapped := func(comm float64) float64 { return max(pass, comm) + interference*min(pass, comm) }
+	seconds := (trips-1)*overlapped(each) + overlapped(each+once) + model.update/shards
+	return load{seconds: seconds, static: static, kept: one.kept * tokens}, sharing{each, once}
+}
+
+func (s *search) guess(l Layout, mode passes.Mode) (g sample) {
+	g.layer, g.sharing = s.scale(l, s.one[mode].layer)
+	g.ends, _ = s.scale(l, s.one[mode].ends)
+	return g
+}
+
+// collective prices one among so many ranks, so far apart.
+func (s *search) collective(kind cost.Collective, bytes float64, ranks, stride int) float64 {
+	if ranks == 1 || bytes < 1 {
+		return 0
+	}
+	key := [2]int{ranks, stride}
+	if _, known := s.placements[key]; !known {
+		members := make([]int, ranks)
+		for i := range members {
+			members[i] = i * stride
+		}
+		s.placements[key] = s.Target.Place(members)
+	}
+	return s.Target.CollectiveSeconds(kind, int64(bytes), s.placements[key])
+}
+
+// A prediction is a layout's step, which is infinite if it does not fit.
+type prediction struct {
+	Layout
+	seconds float64
+	// It rests on these rungs of the ladder of recomputation, and those between.
+	lowest, highest int
+}
+
+// predict extrapolates a stage's samples, one for each rung, to the whole model in a share of the memory.
+func (s *search) predict(l Layout, rungs []sample, share float64) prediction {
+	p := prediction{Layout: l, seconds: math.Inf(1), lowest: len(rungs)}
+	stages, chunks, trips := l.Mesh[pp], float64(l.Interleave), float64(s.microBatches(l))
+	var slowest, sum float64
+	for stage, layers := range s.deal(stages, l.Interleave) {
+		var ends float64 // this stage's share of their memory
+		if stage == 0 {
+			ends += 0.5
+		}
+		if stage == stages-1 {
+			ends += 0.5
+		}
+		flying, deferred := inFlight(l, stage, trips)
+		excess := func(r sample) float64 {
+			bytes := layers*(r.layer.static+flying*r.layer.kept+deferred*rungs[0].layer.kept) + ends*(r.ends.static+r.ends.kept)
+			return bytes - share*float64(s.MemoryLimit)
+		}
+		rung := 0
+		for rung < len(rungs)-1 && excess(rungs[rung]) > -prefetchRoom*float64(s.MemoryLimit) {
+			rung++
+		}
+		if excess(rungs[rung]) > 0 {
+			return p
+		}
+		// Layers change over one at a time, so the time lies between two rungs.
+		below, seconds := max(rung-1, 0), rungs[rung].layer.seconds
+		if spare := -excess(rungs[rung]) - prefetchRoom*float64(s.MemoryLimit); rung > 0 && spare > 0 {
+			seconds += (rungs[below].layer.seconds - seconds) * spare / (excess(rungs[below]) - excess(rungs[rung]))
+		}
+		if seconds *= layers; stage == stages-1 {
+			seconds += rungs[rung].ends.seconds
+		}
+		if stages > 1 { // nothing hides the first gather of a chunk, its last reduction, or those that end the step
+			seconds += trips*chunks*rungs[rung].each + layers*rungs[rung].once
+		}
+		slowest, sum, p.lowest, p.highest = max(slowest, seconds), sum+seconds, min(p.lowest, below), max(p.highest, rung)
+	}
+	if p.seconds = slowest; stages == 1 {
+		return p
+	}
+	bubble, shown := (sum-slowest)/trips/chunks, interference
+	if l.Schedule == pipeline.ZeroBubble {
+		bubble /= 3
+	} else if l.Schedule == pipeline.OneForwardOneBackward && l.Interleave == 1 {
+		shown = 0.5 // the gradients' transfers
+	}
+	boundary := s.one[passes.Full].layer.kept * float64(l.MicroBatch) / float64(l.Mesh[tp]*l.Mesh[cp])
+	transfer := s.collective(cost.SendRecv, boundary, 2, s.ranks/stages)
+	p.seconds = max(slowest+bubble, sum/trips) + 2*transfer*(shown*trips*chunks+float64(stages-1))
+	return p
+}
+
+// inFlight is how many micro-batches' activations a stage keeps, and how many more their deferred weight gradients amount to.
+func inFlight(l Layout, stage int, trips float64) (flying, deferred float64) {
+	stages, chunks := l.Mesh[pp], l.Interleave
+	switch {
+	case stages == 1:
+		return 1, 0
+	case l.Schedule == pipeline.GPipe:
+		return trips, 0
+	case chunks == 1:
+		flying = float64(stages - stage)
+	default:
+		flying = float64(2*(stages-stage-1)+(chunks-1)*stages+1) / float64(chunks)
+	}
+	if l.Schedule == pipeline.ZeroBubble && (stage > 0 || chunks > 1) {
+		deferred = deferredShare * min(float64(stage+1), trips)
+	}
+	return min(flying, trips), deferred
+}
+
+// deal is how many layers each stage gets. The last has the ends too.
+func (s *search) deal(stages, interleave int) []float64 {
+	if stages == 1 {
+		interleave = 1
+	}
+	key := [2]int{stages, interleave}
+	if s.deals[key] == nil {
+		one, costs := s.one[s.ladder[0]], make([]float64, s.Layers+1)
+		for i := range s.Layers {
+			costs[i] = one.layer.seconds - one.layer.update
+		}
+		costs[s.Layers] = max(one.ends.seconds-one.ends.update, 0)
+		layers, cuts := make([]float64, stages), pipeline.Balance(costs, stages*interleave)
+		for chunk := range stages * interleave {
+			layers[chunk%stages] += float64(min(cuts[chunk+1], s.Layers) - cuts[chunk])
+		}
+		s.deals[key] = layers
+	}
+	return s.deals[key]
+}

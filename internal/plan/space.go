@@ -1,0 +1,119 @@
+// Package plan searches for the fastest way to lay a model out on a cluster.
+//
+// There are far more layouts than there is time to compile, so it looks at three levels. Arithmetic on a
+// one-rank sample of the model scores them all. The most promising are compiled a few layers deep, and
+// extrapolated. The best of those are compiled whole, and only such results are reported.
+package plan
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/passes"
+	"github.com/lockstep-ml/lockstep/internal/pipeline"
+)
+
+// The mesh axes, outermost first.
+const (
+	pp = iota
+	dp
+	fsdp
+	ep
+	cp
+	tp
+)
+
+// Axes names the entries of a Mesh.
+var Axes = [...]string{pp: "pp", dp: "dp", fsdp: "fsdp", ep: "ep", cp: "cp", tp: "tp"}
+
+// A Mesh is the size of each of Axes.
+type Mesh [len(Axes)]int
+
+func (m Mesh) dataRanks() int { return m[dp] * m[fsdp] * m[ep] }
+
+// A Layout is one way to run a model.
+type Layout struct {
+	Mesh                         Mesh
+	MicroBatch, ZeRO, Interleave int
+	Schedule                     pipeline.Schedule
+	// Recompute applies to every layer, unless Auto asks for the least that fits.
+	Recompute passes.Mode
+	Auto      bool
+}
+
+// A cut is the part of a mesh that splits the work inside a layer.
+type cut [3]int
+
+func (l Layout) cut() cut { return cut{l.Mesh[ep], l.Mesh[cp], l.Mesh[tp]} }
+
+func (c cut) divides(d cut) bool { return d[0]%c[0] == 0 && d[1]%c[1] == 0 && d[2]%c[2] == 0 }
+
+func divisors(n int) (all []int) {
+	for d := 1; d*d <= n; d++ {
+		if n%d == 0 {
+			all = append(all, d, n/d)
+		}
+	}
+	slices.Sort(all)
+	return slices.Compact(all)
+}
+
+// among is the choices, or the one that is held if it is among them.
+func among(choices []int, held int) []int {
+	return slices.DeleteFunc(choices, func(c int) bool { return held != 0 && c != held })
+}
+
+// meshes lists the ways to spread so many ranks that the batch, the sequence and the layers allow.
+func (p *Problem) meshes(ranks int) (all []Mesh) {
+	var fill func(m Mesh, axis, left int)
+	fill = func(m Mesh, axis, left int) {
+		if axis == len(m) {
+			if left == 1 {
+				all = append(all, m)
+			}
+			return
+		}
+		for _, size := range among(divisors(left), p.Held.Mesh[axis]) {
+			m[axis] = size
+			if (m[pp] == 1 || m[pp] <= p.Layers/max(p.Held.Interleave, 1)) && p.Batch%m.dataRanks() == 0 && p.Seq%m[cp] == 0 {
+				fill(m, axis+1, left/size)
+			}
+		}
+	}
+	fill(Mesh{1, 1, 1, 1, 1, 1}, pp, ranks)
+	return all
+}
+
+// stages lists the layouts on a mesh, but for their schedules.
+func (p *Problem) stages(m Mesh) (all []Layout) {
+	zeros := among([]int{3, 2, 1}, p.Held.ZeRO)
+	if m[fsdp] == 1 {
+		zeros = zeros[:1]
+	}
+	for _, micro := range among(divisors(p.Batch/m.dataRanks()), p.Held.MicroBatch) {
+		for _, zero := range zeros {
+			l := p.Held
+			l.Mesh, l.MicroBatch, l.ZeRO, l.Interleave = m, micro, zero, cmp.Or(l.Interleave, 1)
+			all = append(all, l)
+		}
+	}
+	return all
+}
+
+// schedules completes a layout in each way that its pipeline can be run.
+func (p *Problem) schedules(l Layout) (all []Layout) {
+	if l.Mesh[pp] == 1 {
+		return []Layout{l}
+	}
+	for _, l.Schedule = range []pipeline.Schedule{pipeline.OneForwardOneBackward, pipeline.ZeroBubble, pipeline.GPipe} {
+		for l.Interleave = 1; l.Interleave*l.Mesh[pp] <= p.Layers; l.Interleave++ {
+			if (!p.HoldSchedule || l.Schedule == p.Held.Schedule) && cmp.Or(p.Held.Interleave, l.Interleave) == l.Interleave &&
+				l.Interleave*l.Mesh[pp]*p.microBatches(l) <= pipeline.MaxForwards {
+				all = append(all, l)
+			}
+		}
+	}
+	return all
+}
+
+func (p *Problem) microBatches(l Layout) int { return p.Batch / l.Mesh.dataRanks() / l.MicroBatch }

@@ -1,0 +1,156 @@
+package lockstep
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/cost"
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/pipeline"
+	"github.com/lockstep-ml/lockstep/internal/plan"
+	"github.com/lockstep-ml/lockstep/nn"
+)
+
+// A Search asks how to lay a model out on a cluster; docs/planning.md says how it is answered.
+type Search struct {
+	GPUs int
+	// Step gives the batch, the sequence length and the recipe. The axes that its Mesh lists are held fixed,
+	// and so are MicroBatch, ZeRO and Interleave unless they are 0.
+	Step    nn.Step
+	Options Options
+	// A schedule and a recomputation are held too unless they are the zero ones. These hold even those.
+	HoldSchedule, HoldRecompute bool
+
+	// Layers is how many like layers the model has, or 1 if it has none.
+	Layers int
+	// Trace traces the model with so many layers, as nn.Model.TraceLayers does. It must take any batch,
+	// and a mesh of one rank. An error rules a layout out. Calls do not overlap.
+	Trace func(step nn.Step, layers int) (*graph.Job, error)
+	// Progress, unless nil, is told in a line of each stage of the search.
+	Progress func(line string)
+}
+
+// A Choice is a layout that fits. Tracing Step and compiling with Recompute gives exactly Estimate.
+type Choice struct {
+	Step      nn.Step
+	Recompute Recompute
+	Estimate  Estimate
+}
+
+// A NoFitError says that a search found no layout that fits in memory.
+type NoFitError struct {
+	// GPUs is a number on which one does, or 0 if none was found.
+	GPUs int
+}
+
+func (e *NoFitError) Error() string {
+	if e.GPUs == 0 {
+		return fmt.Sprintf("no layout fits, nor does one on up to %d GPUs", plan.MaxRanks)
+	}
+	return fmt.Sprintf("no layout fits; %d GPUs would be enough", e.GPUs)
+}
+
+// Plan ranks layouts that fit, the fastest first, or returns a *NoFitError. It needs no device, and gives
+// the same answer on every machine.
+func Plan(ctx context.Context, s Search) ([]Choice, error) {
+	problem, err := s.problem()
+	if err != nil {
+		return nil, err
+	}
+	var lock sync.Mutex
+	choices := map[plan.Layout]Choice{}
+	problem.Judge = func(l plan.Layout, job *ir.Job) (plan.Outcome, error) {
+		o := s.Options
+		if !l.Auto && o.Recompute == RecomputeAuto {
+			o.Recompute = Recompute(slices.Index(recomputeModes[:], l.Recompute))
+		}
+		program, err := Compile(publicJob(job), o)
+		if tooLarge, ok := errors.AsType[*MemoryError](err); ok {
+			return plan.Outcome{Layout: l, PeakBytes: tooLarge.Program.PeakMemory()}, nil
+		} else if err != nil {
+			return plan.Outcome{}, err
+		}
+		e := program.Estimate()
+		lock.Lock()
+		defer lock.Unlock()
+		choices[l] = Choice{s.step(l, s.Step.Batch), o.Recompute, e}
+		return plan.Outcome{Layout: l, Seconds: e.StepSeconds, ExposedSeconds: e.ExposedCommSeconds, PeakBytes: e.PeakMemoryBytes, Fits: e.Fits}, nil
+	}
+	outcomes, enough, err := problem.Best(ctx, s.GPUs)
+	if err != nil {
+		return nil, err
+	} else if len(outcomes) == 0 {
+		return nil, &NoFitError{GPUs: enough}
+	}
+	ranked := make([]Choice, len(outcomes))
+	for i, o := range outcomes {
+		ranked[i] = choices[o.Layout]
+	}
+	return ranked, nil
+}
+
+func (s Search) problem() (*plan.Problem, error) {
+	o, recipe := s.Options, s.Step.Recipe
+	target, err := o.Hardware.target()
+	switch {
+	case err != nil:
+		return nil, err
+	case s.Trace == nil:
+		return nil, errors.New("a search needs a function that traces the model")
+	case int(o.Recompute) >= len(recomputeModes):
+		return nil, fmt.Errorf("there is no recomputation mode %d", o.Recompute)
+	case recipe.ZeRO < 0 || recipe.ZeRO > 3:
+		return nil, fmt.Errorf("there is no ZeRO stage %d; choose 1, 2 or 3", recipe.ZeRO)
+	case o.MemoryLimit < 0:
+		return nil, errors.New("the memory limit is negative")
+	}
+	room := target.GPU.MemoryBytes - cost.Reserve(1)
+	p := &plan.Problem{
+		Batch: s.Step.Batch, Seq: s.Step.Seq, Layers: s.Layers, WeightBytes: width(recipe.DType), GradientBytes: width(recipe.ReduceDType),
+		Target: target, MemoryLimit: min(cmp.Or(o.MemoryLimit, room), room), Disable: o.DisablePasses, Force: o.ForcePasses,
+		Held: plan.Layout{
+			MicroBatch: s.Step.MicroBatch, ZeRO: recipe.ZeRO, Interleave: recipe.Interleave, Schedule: pipeline.Schedule(recipe.Schedule),
+			Recompute: recomputeModes[o.Recompute], Auto: o.Recompute == RecomputeAuto,
+		},
+		HoldSchedule: s.HoldSchedule || recipe.Schedule != 0, HoldRecompute: s.HoldRecompute || o.Recompute != RecomputeAuto,
+		Progress: s.Progress,
+	}
+	if p.Progress == nil {
+		p.Progress = func(string) {}
+	}
+	for _, a := range s.Step.Mesh {
+		axis := slices.Index(plan.Axes[:], a.Name)
+		if axis < 0 || a.Size < 1 {
+			return nil, fmt.Errorf("cannot hold %s=%d; the axes are %s, and sizes are positive", a.Name, a.Size, strings.Join(plan.Axes[:], ", "))
+		}
+		p.Held.Mesh[axis] = a.Size
+	}
+	p.Trace = func(l plan.Layout, batch, layers int) (*ir.Job, error) {
+		job, err := s.Trace(s.step(l, batch), layers)
+		if err != nil || job == nil || internalJob(job) == nil {
+			return nil, cmp.Or(err, errors.New("the function that traces the model returned no job"))
+		}
+		return internalJob(job), nil
+	}
+	return p, nil
+}
+
+func width(d graph.DType) float64 { return float64(ir.DType(cmp.Or(d, graph.F32)).Size()) }
+
+func (s Search) step(l plan.Layout, batch int) nn.Step {
+	step := s.Step
+	step.Mesh, step.Batch, step.MicroBatch = nil, batch, l.MicroBatch
+	step.Recipe.ZeRO, step.Recipe.Schedule, step.Recipe.Interleave = l.ZeRO, graph.Schedule(l.Schedule), l.Interleave
+	for axis, size := range l.Mesh {
+		if size > 1 {
+			step.Mesh = append(step.Mesh, graph.Axis{Name: plan.Axes[axis], Size: size})
+		}
+	}
+	return step
+}
