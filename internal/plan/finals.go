@@ -23,8 +23,10 @@ const (
 	abreast = 2
 	// margin is how far behind the best a prediction may be and still win.
 	margin = 1.03
+	// axisDoubt settles near ties for the mesh with fewer axes, whose prediction has less to get wrong.
+	axisDoubt = 0.005
 	// exposedShare is the share of a step spent waiting, past which more recomputation may pay for itself.
-	exposedShare = 0.02
+	exposedShare = 0.05
 )
 
 // An Outcome is a layout compiled whole.
@@ -102,7 +104,7 @@ func (c *contest) next(round []Layout) prediction {
 				continue
 			}
 			p := c.predict(l, rungs, cmp.Or(c.share[l.kin()], 1))
-			seconds := p.seconds * cmp.Or(c.bias[l.kin()], 1)
+			seconds := p.seconds * cmp.Or(c.bias[l.kin()], 1) * (1 + axisDoubt*float64(l.Mesh.axes()))
 			if slices.ContainsFunc(round, func(other Layout) bool { return other.kin() == l.kin() }) {
 				seconds *= margin
 			}

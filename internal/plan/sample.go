@@ -71,13 +71,15 @@ func (p *Problem) sample(l Layout, batch int, mode passes.Mode) (s sample, nodes
 	}
 	last := len(loads) - 1
 	if added := loads[last].plus(-1, loads[0]); added.seconds > 0 {
+		// The peak may lie elsewhere than at the turn, such as where all gradients wait to be reduced.
+		added.static = max(added.static, peaks[last]-peaks[0]-added.kept)
 		s.layer = load{}.plus(1/float64(depths[last]-depths[0]), added)
 	} else { // the depth makes no difference, so the sample is the whole model
 		s.layer, depths[last] = load{}.plus(1/float64(p.Layers), loads[last]), p.Layers
 	}
 	s.ends = loads[last].plus(-float64(depths[last]), s.layer)
 	s.ends.seconds = max(s.ends.seconds, 0)
-	s.ends.static += max(peaks[last]-loads[last].static-loads[last].kept, 0)
+	s.ends.static += peaks[last] - loads[last].static - loads[last].kept
 	return s, nodes, nil
 }
 

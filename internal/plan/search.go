@@ -25,11 +25,13 @@ const (
 
 // Work is counted in traced nodes, never by a clock, so that the answer is the same everywhere.
 const (
-	sampleBudget = 130_000
+	sampleBudget = 110_000
 	// shortlisted is how many stages are wanted for the finals.
 	shortlisted = 16
 	// strikes is how often a cut, or pipelining, may fail to trace before it is given up.
 	strikes = 3
+	// cutToll is what halving a layer's work is taken to cost before a sample tells, so that coarse cuts are tried first.
+	cutToll = 0.02
 )
 
 // A Problem is a model, a batch and a kind of cluster.
@@ -183,7 +185,7 @@ func (s *search) rungs(st *stage) []sample {
 	// A finer cut costs no less than one that divides it.
 	toll, known := s.toll[st.cut()]
 	if !known {
-		toll = 1
+		toll = 1 + cutToll*math.Log2(float64(st.Mesh[ep]*st.Mesh[cp]*st.Mesh[tp]))
 		for c, t := range s.toll {
 			if c.divides(st.cut()) {
 				toll = max(toll, t)
