@@ -6,12 +6,14 @@ import (
 
 	"github.com/lockstep-ml/lockstep/internal/fake/simulate"
 	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lower"
 )
 
 // An Estimate is a simulated step; docs/costs.md gives the model and its limits.
 type Estimate struct {
 	// GPU names the profile.
 	GPU         string  `json:"gpu"`
+	Ranks       int     `json:"ranks"`
 	StepSeconds float64 `json:"step_seconds"`
 	// MFU is the share of the GPUs' bf16 peak that goes into matmuls and attention, recomputation apart.
 	MFU float64 `json:"mfu"`
@@ -21,7 +23,10 @@ type Estimate struct {
 	CommSeconds        float64 `json:"comm_seconds"`
 	ExposedCommSeconds float64 `json:"exposed_comm_seconds"`
 	BubbleSeconds      float64 `json:"bubble_seconds"`
-	PeakMemoryBytes    int64   `json:"peak_memory_bytes"`
+	// ComputeSeconds is the rest of its step.
+	ComputeSeconds  float64     `json:"compute_seconds"`
+	PeakMemoryBytes int64       `json:"peak_memory_bytes"`
+	Memory          MemorySplit `json:"memory"`
 	// Fits is whether the peak is within the memory limit, and leaves the GPU room for CUDA and NCCL.
 	Fits bool `json:"fits"`
 	// Recompute says in words what the slowest rank recomputes.
@@ -32,6 +37,38 @@ type Estimate struct {
 	Collectives []Traffic `json:"collectives"`
 	// Exposed are the slowest rank's waits, the longest first.
 	Exposed []Exposure `json:"exposed"`
+}
+
+// A MemorySplit divides the peak, in bytes. Tensors are told apart by their place in the graph.
+type MemorySplit struct {
+	// Parameters are the state that the passes compute with, and its cast and gathered copies.
+	Parameters int64 `json:"parameters_bytes"`
+	Gradients  int64 `json:"gradients_bytes"`
+	// Optimizer is all other state.
+	Optimizer int64 `json:"optimizer_bytes"`
+	// Activations are what the passes make from the data, and the gradients of that.
+	Activations int64 `json:"activations_bytes"`
+	// Buffers are inputs, library workspaces, and the gaps that packing leaves.
+	Buffers int64 `json:"buffers_bytes"`
+}
+
+// A Budget sizes a whole run: its tokens, those of one step, and the price of a GPU-hour.
+type Budget struct{ Tokens, StepTokens, Price float64 }
+
+// A Bill is what a run comes to if it never stops. Cost is in the currency of the price.
+type Bill struct {
+	Days     float64 `json:"days,omitempty"`
+	GPUHours float64 `json:"gpu_hours,omitempty"`
+	Cost     float64 `json:"cost,omitempty"`
+}
+
+// Bill prices a run of such steps. It is the zero Bill unless the budget gives both counts of tokens.
+func (e Estimate) Bill(b Budget) Bill {
+	if !(b.Tokens > 0 && b.StepTokens > 0) {
+		return Bill{}
+	}
+	hours := b.Tokens / b.StepTokens * e.StepSeconds / 3600
+	return Bill{Days: hours / 24, GPUHours: hours * float64(e.Ranks), Cost: hours * float64(e.Ranks) * b.Price}
 }
 
 // Traffic sums the collectives of one kind on one group. Bytes counts the larger buffer of each.
@@ -80,6 +117,7 @@ func (p *Program) Estimate() Estimate {
 	}
 	e.StepSeconds, e.CommSeconds, e.ExposedCommSeconds = slowest.Seconds, slowest.CommSeconds, slowest.ExposedSeconds
 	e.BubbleSeconds = slowest.BubbleSeconds
+	e.ComputeSeconds, e.Ranks, e.Memory = max(e.StepSeconds-e.ExposedCommSeconds-e.BubbleSeconds, 0), job.Mesh.Ranks(), p.memorySplit()
 	if flops > 0 {
 		e.MFU = flops / (e.StepSeconds * p.target.GPU.BF16Flops * float64(job.Mesh.Ranks()))
 	}
@@ -90,6 +128,13 @@ func (p *Program) Estimate() Estimate {
 		})
 	}
 	return e
+}
+
+func (p *Program) memorySplit() MemorySplit {
+	peak := p.PeakMemory()
+	i := slices.IndexFunc(p.result.Programs, func(program *lower.Program) bool { return program.ArenaBytes == peak })
+	split := p.result.Programs[i].Split(p.result.Job.Programs[i])
+	return MemorySplit{split[lower.Parameter], split[lower.Gradient], split[lower.Optimizer], split[lower.Activation], split[lower.Buffer]}
 }
 
 func routes(g *ir.Graph) bool {

@@ -31,6 +31,8 @@ var mayImport = map[string][]string{
 	"internal/lower":    {"internal/ir"},
 	"internal/fake":     {"internal/ir", "internal/cost", "internal/lower"},
 	"internal/compile":  {"internal/ir", "internal/cost", "internal/passes", "internal/lower", "internal/fake"},
+	"internal/plan":     {"internal/ir", "internal/pipeline", "internal/cost", "internal/passes", "internal/lower", "internal/fake"},
+	"internal/report":   {"internal/ir", "internal/cost", "internal/lower", "internal/fake"},
 	"internal/runtime":  {"internal/ir", "internal/element", "internal/lower", "internal/nvidia", "runtime/nccl"},
 	"interop":           {".", "graph", "nn"},
 	"examples":          {".", "graph", "nn", "interop"},

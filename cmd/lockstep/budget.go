@@ -3,12 +3,13 @@ package main
 import (
 	"errors"
 	"fmt"
-	"math"
 	"strconv"
 	"strings"
 
-	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
+
+	"github.com/lockstep-ml/lockstep"
+	"github.com/lockstep-ml/lockstep/nn"
 )
 
 // maxAmount bounds tokens and prices, so that what they come to stays finite.
@@ -20,13 +21,6 @@ var countSuffixes = map[string]float64{"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "
 type budgetFlags struct {
 	text          string
 	tokens, price float64
-}
-
-// A bill is what a whole run comes to. The cost is in the currency of the price.
-type bill struct {
-	Days     float64 `json:"days,omitempty"`
-	GPUHours float64 `json:"gpu_hours,omitempty"`
-	Cost     float64 `json:"cost,omitempty"`
 }
 
 func addBudgetFlags(cmd *cobra.Command) *budgetFlags {
@@ -59,18 +53,6 @@ func (b *budgetFlags) parse() error {
 	return nil
 }
 
-func (b *budgetFlags) bill(tokensPerSecond float64, gpus int) bill {
-	if b.tokens == 0 {
-		return bill{}
-	}
-	hours := b.tokens / tokensPerSecond / 3600
-	return bill{Days: hours / 24, GPUHours: hours * float64(gpus), Cost: hours * float64(gpus) * b.price}
-}
-
-// amount writes a number with three digits, or all of those before its point.
-func amount(x float64) string {
-	if x >= 100 {
-		return humanize.Commaf(math.Round(x))
-	}
-	return strconv.FormatFloat(x, 'g', 3, 64)
+func (b *budgetFlags) of(s nn.Step) lockstep.Budget {
+	return lockstep.Budget{Tokens: b.tokens, StepTokens: float64(s.Batch) * float64(s.Seq), Price: b.price}
 }

@@ -2,8 +2,11 @@ package main
 
 import (
 	"bytes"
+	"cmp"
+	"errors"
 	"fmt"
 	"io"
+	"os"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -18,10 +21,10 @@ const shownExposures = 5
 // An estimateResult has no parameters and no tokens for a graph file, which does not say what they are.
 type estimateResult struct {
 	Fingerprint     string  `json:"fingerprint"`
-	Ranks           int     `json:"ranks"`
 	Parameters      int64   `json:"parameters"`
 	TokensPerSecond float64 `json:"tokens_per_second"`
 	lockstep.Estimate
+	lockstep.Bill
 }
 
 func estimateCommand() *cobra.Command {
@@ -31,9 +34,16 @@ func estimateCommand() *cobra.Command {
 		Example: "  lockstep estimate --model llama-3.1-8b --mesh fsdp=8,tp=8 --batch 8 --seq 8192",
 		Args:    cobra.MaximumNArgs(1),
 	}
-	flags := addJobFlags(cmd)
+	flags, budget := addJobFlags(cmd), addBudgetFlags(cmd)
+	timeline := cmd.Flags().String("timeline", "", "write the step to this file, as a Chrome trace that Perfetto opens")
+	report := cmd.Flags().String("report", "", "write the estimate to this file, as one HTML page")
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if err := budget.parse(); err != nil {
+			return err
+		} else if budget.tokens > 0 && len(args) > 0 {
+			return errors.New("--tokens does not apply to a graph file, which does not say how many a step takes")
+		}
 		traced, err := flags.trace(args, "bf16")
 		if err != nil {
 			return err
@@ -42,12 +52,19 @@ func estimateCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		r := estimateResult{Fingerprint: program.Fingerprint(), Ranks: program.Mesh().Ranks(), Estimate: program.Estimate()}
+		r := estimateResult{Fingerprint: program.Fingerprint(), Estimate: program.Estimate()}
 		if traced.model != nil {
 			if r.Parameters, err = traced.model.Parameters(); err != nil {
 				return err
 			}
 			r.TokensPerSecond = float64(traced.step.Batch) * float64(traced.step.Seq) / r.StepSeconds
+		}
+		r.Bill = r.Estimate.Bill(budget.of(traced.step))
+		page := func(w io.Writer) error {
+			return program.WriteReport(w, flags.title(args, program), budget.of(traced.step))
+		}
+		if err := cmp.Or(writeTo(*timeline, program.WriteTimeline), writeTo(*report, page)); err != nil {
+			return err
 		}
 		if overflow != nil {
 			defer cmd.PrintErrln("\nIt does not fit:", overflow)
@@ -63,12 +80,36 @@ func estimateCommand() *cobra.Command {
 	return cmd
 }
 
+// writeTo leaves a file as it was unless all its content is ready. An empty path asks for none.
+func writeTo(path string, write func(io.Writer) error) error {
+	if path == "" {
+		return nil
+	}
+	var content bytes.Buffer
+	if err := write(&content); err != nil {
+		return failed(err)
+	}
+	return os.WriteFile(path, content.Bytes(), 0o644)
+}
+
+func (j *jobFlags) title(args []string, p *lockstep.Program) string {
+	mesh := cmp.Or(meshFlag(p.Mesh()), "one rank")
+	if len(args) > 0 {
+		return args[0] + " on " + mesh
+	}
+	return fmt.Sprintf("%s on %s, %d × %d tokens a step", j.model, mesh, j.batch, j.seq)
+}
+
 func (r estimateResult) print(w io.Writer) {
 	fmt.Fprintf(w, "Simulated on %d × %s, fingerprint %s\n\n", r.Ranks, r.GPU, r.Fingerprint)
 	fits := map[bool]string{true: "fits", false: "does not fit"}[r.Fits]
 	rows := [][]string{
 		{"Step", fmt.Sprintf("%s (MFU %s)", units.Seconds(r.StepSeconds), percent(r.MFU, 1))},
+		{"", fmt.Sprintf("compute %s, exposed communication %s, bubble %s",
+			units.Seconds(r.ComputeSeconds), units.Seconds(r.ExposedCommSeconds), units.Seconds(r.BubbleSeconds))},
 		{"Peak memory", fmt.Sprintf("%s a rank: %s", units.Bytes(r.PeakMemoryBytes), fits)},
+		{"", fmt.Sprintf("parameters %s, gradients %s, optimizer %s, activations %s, buffers %s", units.Bytes(r.Memory.Parameters),
+			units.Bytes(r.Memory.Gradients), units.Bytes(r.Memory.Optimizer), units.Bytes(r.Memory.Activations), units.Bytes(r.Memory.Buffers))},
 		{"Recomputation", r.Recompute},
 	}
 	if r.BubbleSeconds > 0 {
@@ -78,6 +119,12 @@ func (r estimateResult) print(w io.Writer) {
 	if r.Parameters > 0 {
 		rows = append(rows, []string{"Parameters", units.Count(float64(r.Parameters))},
 			[]string{"Throughput", units.Count(r.TokensPerSecond) + " tokens/s"})
+	}
+	if r.Days > 0 {
+		rows = append(rows, []string{"Whole run", fmt.Sprintf("%s days, %s GPU-hours", units.Amount(r.Days), units.Amount(r.GPUHours))})
+	}
+	if r.Cost > 0 {
+		rows = append(rows, []string{"Cost", units.Amount(r.Cost)})
 	}
 	for _, assumption := range r.Assumes {
 		rows = append(rows, []string{"Assumes", assumption})

@@ -27,7 +27,7 @@ type plannedLayout struct {
 	TokensPerSecond float64  `json:"tokens_per_second"`
 	MFU             float64  `json:"mfu"`
 	Recompute       string   `json:"recompute"`
-	bill
+	lockstep.Bill
 }
 
 func planCommand() *cobra.Command {
@@ -56,7 +56,7 @@ func planCommand() *cobra.Command {
 		layouts := make([]plannedLayout, len(choices))
 		for i, c := range choices {
 			e, rate := c.Estimate, float64(c.Step.Batch)*float64(c.Step.Seq)/c.Estimate.StepSeconds
-			layouts[i] = plannedLayout{flagsOf(c), e.StepSeconds, e.PeakMemoryBytes, rate, e.MFU, e.Recompute, budget.bill(rate, *gpus)}
+			layouts[i] = plannedLayout{flagsOf(c), e.StepSeconds, e.PeakMemoryBytes, rate, e.MFU, e.Recompute, e.Bill(budget.of(c.Step))}
 		}
 		if *asJSON {
 			return printJSON(cmd, layouts)
@@ -101,14 +101,18 @@ func (j *jobFlags) search(cmd *cobra.Command, gpus int) (s lockstep.Search, err 
 	return s, err
 }
 
-// flagsOf leaves out what makes no difference on the mesh.
-func flagsOf(c lockstep.Choice) []string {
+func meshFlag(mesh graph.Mesh) string {
 	var axes []string
-	for _, a := range c.Step.Mesh {
+	for _, a := range mesh {
 		axes = append(axes, fmt.Sprint(a.Name, "=", a.Size))
 	}
+	return strings.Join(axes, ",")
+}
+
+// flagsOf leaves out what makes no difference on the mesh.
+func flagsOf(c lockstep.Choice) []string {
 	recipe := c.Step.Recipe
-	flags := []string{"--mesh", cmp.Or(strings.Join(axes, ","), "dp=1"), "--micro-batch", strconv.Itoa(c.Step.MicroBatch)}
+	flags := []string{"--mesh", cmp.Or(meshFlag(c.Step.Mesh), "dp=1"), "--micro-batch", strconv.Itoa(c.Step.MicroBatch)}
 	if c.Step.Mesh.Size("fsdp") > 1 {
 		flags = append(flags, "--zero", strconv.Itoa(recipe.ZeRO))
 	}
@@ -139,10 +143,10 @@ func printLayouts(w io.Writer, layouts []plannedLayout) {
 	for _, l := range layouts {
 		row := []string{units.Seconds(l.StepSeconds), percent(l.MFU, 1), units.Bytes(l.PeakMemoryBytes)}
 		if l.Days > 0 {
-			row = append(row, amount(l.Days))
+			row = append(row, units.Amount(l.Days))
 		}
 		if l.Cost > 0 {
-			row = append(row, amount(l.Cost))
+			row = append(row, units.Amount(l.Cost))
 		}
 		rows = append(rows, append(row, strings.Join(l.Flags, " ")))
 	}

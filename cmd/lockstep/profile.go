@@ -3,14 +3,13 @@ package main
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
-	"os"
 	"slices"
 	"time"
 
 	"github.com/lockstep-ml/lockstep"
+	"github.com/lockstep-ml/lockstep/internal/report"
 	"github.com/lockstep-ml/lockstep/internal/units"
 )
 
@@ -30,11 +29,7 @@ func (t *training) writeProfile(ctx context.Context, session *lockstep.Session) 
 		table = t.cmd.ErrOrStderr()
 	}
 	printProfile(table, timings)
-	trace, err := json.Marshal(map[string][]traceEvent{"traceEvents": traceEvents(timings)})
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(t.profile, trace, 0o644)
+	return writeTo(t.profile, measured(timings).WriteTrace)
 }
 
 // printProfile sums the launches of one op on the same shapes, the longest first.
@@ -65,40 +60,20 @@ func printProfile(w io.Writer, timings []lockstep.Timing) {
 	printTable(w, "", rows...)
 }
 
-// A traceEvent is a slice, or a thread's name, in the Chrome trace format that Perfetto opens.
-type traceEvent struct {
-	Name     string    `json:"name"`
-	Phase    string    `json:"ph"`
-	Process  int       `json:"pid"`
-	Thread   int       `json:"tid"`
-	Start    float64   `json:"ts"` // in microseconds, as is Duration
-	Duration float64   `json:"dur"`
-	Args     traceArgs `json:"args"`
-}
-
-type traceArgs struct {
-	Name   string `json:"name,omitempty"`
-	Shapes string `json:"shapes,omitempty"`
-	Source string `json:"source,omitempty"`
-	Stage  string `json:"stage,omitempty"`
-	Runs   int64  `json:"runs,omitempty"`
-}
-
-// traceEvents lays the launches end to end in launch order, each on its stream's track.
-func traceEvents(timings []lockstep.Timing) (events []traceEvent) {
-	var streams []string
-	var now float64
-	for _, t := range timings {
-		if !slices.Contains(streams, t.Stream) {
-			streams = append(streams, t.Stream)
-			events = append(events, traceEvent{Name: "thread_name", Phase: "M", Process: 1, Thread: len(streams), Args: traceArgs{Name: t.Stream}})
+// measured lays the launches end to end in launch order, each on its stream.
+func measured(timings []lockstep.Timing) *report.Timeline {
+	timeline, rank := &report.Timeline{}, report.Rank{Name: "measured"}
+	for label, t := range timings {
+		i := slices.IndexFunc(rank.Streams, func(s report.Stream) bool { return s.Name == t.Stream })
+		if i < 0 {
+			i, rank.Streams = len(rank.Streams), append(rank.Streams, report.Stream{Name: t.Stream})
 		}
-		micros := float64(t.Duration.Nanoseconds()) / 1e3
-		events = append(events, traceEvent{
-			Name: t.Op, Phase: "X", Process: 1, Thread: slices.Index(streams, t.Stream) + 1, Start: now, Duration: micros,
-			Args: traceArgs{Shapes: t.Shapes, Source: t.Source, Stage: t.Stage, Runs: t.Times},
-		})
-		now += micros
+		start, seconds := timeline.Seconds, t.Duration.Seconds()
+		timeline.Seconds += seconds
+		timeline.Labels = append(timeline.Labels, report.Label{Name: t.Op, Phase: t.Stage, Shapes: t.Shapes, Source: t.Source})
+		rank.Streams[i].Spans = append(rank.Streams[i].Spans,
+			report.Span{Start: start, End: timeline.Seconds, Busy: seconds, Label: label, Launches: t.Times})
 	}
-	return events
+	timeline.Ranks = []report.Rank{rank}
+	return timeline
 }

@@ -25,7 +25,7 @@ const (
 
 // Work is counted in traced nodes, never by a clock, so that the answer is the same everywhere.
 const (
-	sampleBudget = 110_000
+	sampleBudget = 180_000
 	// shortlisted is how many stages are wanted for the finals.
 	shortlisted = 16
 	// strikes is how often a cut, or pipelining, may fail to trace before it is given up.
@@ -273,7 +273,6 @@ func (s *search) shortlist(ctx context.Context, open queue, wanted, budget int) 
 		toll := got.layer.seconds / s.guess(st.Layout, s.ladder[rung]).layer.seconds
 		st.sampled[rung], s.toll[st.cut()] = &got, min(toll, cmp.Or(s.toll[st.cut()], toll))
 		s.kept[keeping{st.cut(), rung}] = got.layer.kept / float64(st.MicroBatch)
-		s.Progress(fmt.Sprintf("DEBUG %v rung %d was %.3f toll %.3f spent %d", st.best.Layout, rung, st.best.seconds, toll, spent))
 		if taken++; taken%8 == 0 {
 			s.Progress(fmt.Sprintf("compiled %d samples of a few layers", taken))
 		}

@@ -31,7 +31,9 @@ type Mesh [len(Axes)]int
 
 func (m Mesh) dataRanks() int { return m[dp] * m[fsdp] * m[ep] }
 
-func (m Mesh) axes() int { return len(slices.DeleteFunc(m[:], func(size int) bool { return size == 1 })) }
+func (m Mesh) axes() int {
+	return len(slices.DeleteFunc(m[:], func(size int) bool { return size == 1 }))
+}
 
 // A Layout is one way to run a model.
 type Layout struct {
