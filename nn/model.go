@@ -162,7 +162,14 @@ func (s Step) InputShape() ([]int, error) {
 func (m *Model) Trace(s Step) (*graph.Job, error) { return m.trace(s, (*Net).TrainParts) }
 
 // TraceEvaluation traces the loss alone; see Net.Evaluate.
-func (m *Model) TraceEvaluation(s Step) (*graph.Job, error) { return m.trace(s, (*Net).EvaluateParts) }
+func (m *Model) TraceEvaluation(s Step) (*graph.Job, error) {
+	// Every stage of ZeRO stores the parameters alike, and the third needs no second whole copy of them.
+	// In a pipeline it could move the cuts.
+	if s.Mesh.Size(pp) == 1 && (s.Recipe.ZeRO == 1 || s.Recipe.ZeRO == 2) {
+		s.Recipe.ZeRO = 3
+	}
+	return m.trace(s, (*Net).EvaluateParts)
+}
 
 func (m *Model) trace(s Step, run func(n *Net, microBatches int, parts ...graph.Part)) (*graph.Job, error) {
 	shape, err := s.InputShape()
