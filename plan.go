@@ -107,8 +107,10 @@ func (s Search) problem() (*plan.Problem, error) {
 		return nil, fmt.Errorf("there is no recomputation mode %d", o.Recompute)
 	case recipe.ZeRO < 0 || recipe.ZeRO > 3:
 		return nil, fmt.Errorf("there is no ZeRO stage %d; choose 1, 2 or 3", recipe.ZeRO)
-	case o.MemoryLimit < 0:
-		return nil, errors.New("the memory limit is negative")
+	case recipe.Schedule > graph.ZeroBubble:
+		return nil, fmt.Errorf("there is no schedule %d", recipe.Schedule)
+	case o.MemoryLimit < 0 || recipe.Interleave < 0 || s.Step.MicroBatch < 0:
+		return nil, errors.New("the memory limit, the interleave and the micro-batch must not be negative")
 	}
 	room := target.GPU.MemoryBytes - cost.Reserve(1)
 	p := &plan.Problem{
@@ -141,7 +143,13 @@ func (s Search) problem() (*plan.Problem, error) {
 	return p, nil
 }
 
-func width(d graph.DType) float64 { return float64(ir.DType(cmp.Or(d, graph.F32)).Size()) }
+// width is the bytes of an element, in one of the two types that a recipe takes.
+func width(d graph.DType) float64 {
+	if d == graph.BF16 {
+		return 2
+	}
+	return 4
+}
 
 func (s Search) step(l plan.Layout, batch int) nn.Step {
 	step := s.Step

@@ -77,7 +77,7 @@ func (e Estimate) figures(b Budget) []report.Figure {
 	}
 	if bill.Cost > 0 {
 		figures = append(figures, report.Figure{
-			Name: "Cost", Value: units.Amount(bill.Cost), Detail: fmt.Sprintf("%s GPU-hours at %g", units.Count(bill.GPUHours), b.Price),
+			Name: "Cost", Value: units.Amount(bill.Cost), Detail: fmt.Sprintf("%s GPU-hours at %g each", units.Count(bill.GPUHours), b.Price),
 		})
 	}
 	return figures

@@ -73,12 +73,17 @@ func Roles(g *ir.Graph) []Role {
 	return roles
 }
 
-// leadsTo marks, by ID, the values that such nodes depend on.
+// leadsTo marks, by ID, the values that such nodes compute with, directly or not. The sum that a matmul
+// adds to only passes through it.
 func leadsTo(g *ir.Graph, such func(*ir.Node) bool) []bool {
 	marks := make([]bool, g.Values)
 	for _, n := range slices.Backward(g.Nodes) {
-		if such(n) || slices.ContainsFunc(n.Out, func(v *ir.Value) bool { return marks[v.ID] }) {
-			for _, v := range n.In {
+		leads := slices.ContainsFunc(n.Out, func(v *ir.Value) bool { return marks[v.ID] })
+		if !leads && !such(n) {
+			continue
+		}
+		for i, v := range n.In {
+			if leads || n.Flops() == 0 || n.Op.Overwrites == nil || !n.Op.Overwrites(n, 0, i) {
 				marks[v.ID] = true
 			}
 		}

@@ -19,6 +19,8 @@ const (
 	finalsBudget = 200_000
 	// A search compiles at least minFinalists layouts whole, whatever they cost, and at most maxFinalists.
 	minFinalists, maxFinalists = 4, 32
+	// listed is how many results it would like, even if the last of them cannot win.
+	listed = 8
 	// abreast is how many it compiles at once. That decides which it picks, so it does not follow the machine.
 	abreast = 2
 	// margin is how far behind the best a prediction may be and still win.
@@ -54,7 +56,6 @@ type contest struct {
 	bias, share map[kin]float64 // of the time, and of the memory that may be counted on
 	ranked      []Outcome
 	spent       int
-	unpiped     int // pipelines that failed to trace, less those that did
 }
 
 func (s *search) finals(ctx context.Context, shortlist []*stage, hurry bool) ([]Outcome, error) {
@@ -77,7 +78,9 @@ func (s *search) finals(ctx context.Context, shortlist []*stage, hurry bool) ([]
 			return nil, err
 		}
 	}
-	if len(c.ranked) == 0 || hurry || s.HoldRecompute {
+	if len(c.entered) > 0 && c.spent == 0 {
+		return nil, s.unsuited()
+	} else if len(c.ranked) == 0 || hurry || s.HoldRecompute {
 		return c.ranked, nil
 	}
 	// The least recomputation that fits leaves little memory to overlap with.
@@ -94,13 +97,13 @@ func (s *search) finals(ctx context.Context, shortlist []*stage, hurry bool) ([]
 // next is the layout most worth compiling beside those of the round, whose kin wait to learn from them.
 func (c *contest) next(round []Layout) prediction {
 	best, least := prediction{seconds: math.Inf(1)}, math.Inf(1)
-	if len(c.ranked) >= minFinalists {
+	if len(c.ranked) >= listed {
 		least = c.ranked[0].Seconds * margin
 	}
 	for _, st := range c.shortlist {
 		rungs := c.rungs(st)
 		for _, l := range c.schedules(st.Layout) {
-			if _, entered := c.entered[l]; entered || l.Mesh[pp] > 1 && c.unpiped >= strikes {
+			if _, entered := c.entered[l]; entered {
 				continue
 			}
 			p := c.predict(l, rungs, cmp.Or(c.share[l.kin()], 1))
@@ -127,13 +130,9 @@ func (c *contest) judge(ctx context.Context, round []Layout) error {
 	group.Wait()
 	for i, l := range round {
 		if errs[i] != nil {
-			if l.Mesh[pp] > 1 {
-				c.unpiped++
-			}
+			c.refusal = cmp.Or(c.refusal, errs[i])
 			c.Progress(fmt.Sprintf("%v: %s", l, strings.SplitN(errs[i].Error(), "\n", 2)[0]))
 			continue
-		} else if l.Mesh[pp] > 1 {
-			c.unpiped = -maxFinalists
 		}
 		o, k := outcomes[i], l.kin()
 		if c.spent += size(jobs[i]); !o.Fits {

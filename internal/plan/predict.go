@@ -14,6 +14,8 @@ const (
 	interference = 0.1
 	// deferredShare is the operands of a layer's weight gradients, over the activations that it keeps.
 	deferredShare = 1.25
+	// stallShare is how far interleaved chunks of unlike sizes go toward all taking as long as the largest.
+	stallShare = 0.3
 	// prefetchRoom is the share of memory left for the gathers and reductions in flight.
 	prefetchRoom = 0.02
 	// masterBytes is the width of master weights and of summed gradients.
@@ -90,7 +92,8 @@ func (s *search) predict(l Layout, rungs []sample, share float64) prediction {
 	p := prediction{Layout: l, seconds: math.Inf(1), lowest: len(rungs)}
 	stages, chunks, trips := l.Mesh[pp], float64(l.Interleave), float64(s.microBatches(l))
 	var slowest, sum float64
-	for stage, layers := range s.deal(stages, l.Interleave) {
+	dealt := s.deal(stages, l.Interleave)
+	for stage, layers := range dealt.layers {
 		var ends float64 // this stage's share of their memory
 		if stage == 0 {
 			ends += 0.5
@@ -115,8 +118,11 @@ func (s *search) predict(l Layout, rungs []sample, share float64) prediction {
 		if spare := -excess(rungs[rung]) - prefetchRoom*float64(s.MemoryLimit); rung > 0 && spare > 0 {
 			seconds += (rungs[below].layer.seconds - seconds) * spare / (excess(rungs[below]) - excess(rungs[rung]))
 		}
+		stall := stallShare * (chunks - 1) / chunks * (chunks*dealt.largest - layers) * seconds
 		if seconds *= layers; stage == stages-1 {
 			seconds += rungs[rung].ends.seconds
+		} else {
+			seconds += stall
 		}
 		if stages > 1 { // nothing hides the first gather of a chunk, its last reduction, or those that end the step
 			seconds += trips*chunks*rungs[rung].each + layers*rungs[rung].once
@@ -157,23 +163,29 @@ func inFlight(l Layout, stage int, trips float64) (flying, deferred float64) {
 	return min(flying, trips), deferred
 }
 
-// deal is how many layers each stage gets. The last has the ends too.
-func (s *search) deal(stages, interleave int) []float64 {
+// A deal is how many layers each stage gets, and the most in one chunk. The last stage has the ends too.
+type deal struct {
+	layers  []float64
+	largest float64
+}
+
+func (s *search) deal(stages, interleave int) deal {
 	if stages == 1 {
 		interleave = 1
 	}
 	key := [2]int{stages, interleave}
-	if s.deals[key] == nil {
+	if s.deals[key].layers == nil {
 		one, costs := s.one[s.ladder[0]], make([]float64, s.Layers+1)
 		for i := range s.Layers {
 			costs[i] = one.layer.seconds - one.layer.update
 		}
 		costs[s.Layers] = max(one.ends.seconds-one.ends.update, 0)
-		layers, cuts := make([]float64, stages), pipeline.Balance(costs, stages*interleave)
+		d, cuts := deal{layers: make([]float64, stages)}, pipeline.Balance(costs, stages*interleave)
 		for chunk := range stages * interleave {
-			layers[chunk%stages] += float64(min(cuts[chunk+1], s.Layers) - cuts[chunk])
+			layers := float64(min(cuts[chunk+1], s.Layers) - cuts[chunk])
+			d.layers[chunk%stages], d.largest = d.layers[chunk%stages]+layers, max(d.largest, layers)
 		}
-		s.deals[key] = layers
+		s.deals[key] = d
 	}
 	return s.deals[key]
 }

@@ -28,7 +28,7 @@ const (
 	sampleBudget = 180_000
 	// shortlisted is how many stages are wanted for the finals.
 	shortlisted = 16
-	// strikes is how often a cut, or pipelining, may fail to trace before it is given up.
+	// strikes is how often a cut may fail to trace before it is given up.
 	strikes = 3
 	// cutToll is what halving a layer's work is taken to cost before a sample tells, so that coarse cuts are tried first.
 	cutToll = 0.02
@@ -73,7 +73,8 @@ type search struct {
 	ladder     []passes.Mode
 	one        map[passes.Mode]sample // one sequence on one rank
 	placements map[[2]int]cost.Placement
-	deals      map[[2]int][]float64
+	deals      map[[2]int]deal
+	unpiped    error // why the model cannot be a pipeline
 
 	ranks int
 	// toll is, for each cut that was sampled, the least by which its time exceeded the guess.
@@ -95,7 +96,7 @@ func (p *Problem) start() (*search, error) {
 	}
 	s := &search{
 		Problem: p, ladder: []passes.Mode{p.Held.Recompute}, one: map[passes.Mode]sample{},
-		placements: map[[2]int]cost.Placement{}, deals: map[[2]int][]float64{},
+		placements: map[[2]int]cost.Placement{}, deals: map[[2]int]deal{},
 	}
 	if p.Held.Auto {
 		s.ladder = []passes.Mode{passes.None, passes.Light, passes.Selective, passes.Full}
@@ -105,6 +106,9 @@ func (p *Problem) start() (*search, error) {
 		if s.one[mode], _, err = p.sample(Layout{Mesh: Mesh{1, 1, 1, 1, 1, 1}, MicroBatch: 1, ZeRO: 3, Interleave: 1}, 1, mode); err != nil {
 			return nil, err
 		}
+	}
+	if p.Layers > 1 {
+		_, s.unpiped = p.Trace(Layout{Mesh: Mesh{2, 1, 1, 1, 1, 1}, MicroBatch: 1, ZeRO: 3, Interleave: 1}, 2, 2)
 	}
 	return s, nil
 }
@@ -119,7 +123,8 @@ func (p *Problem) Best(ctx context.Context, ranks int) (ranked []Outcome, enough
 	if err != nil {
 		return nil, 0, err
 	}
-	if ranked, err = s.run(ctx, ranks, false); err != nil || len(ranked) > 0 {
+	// If the model refuses all that might fit, the want of memory may still be the cause.
+	if ranked, err = s.run(ctx, ranks, false); len(ranked) > 0 || err != nil && !errors.Is(err, s.refusal) {
 		return ranked, 0, err
 	}
 	for _, more := range larger(ranks) {
@@ -130,7 +135,7 @@ func (p *Problem) Best(ctx context.Context, ranks int) (ranked []Outcome, enough
 			return nil, 0, err
 		}
 	}
-	return nil, 0, nil
+	return nil, 0, err
 }
 
 // larger lists the doublings of a cluster, and the powers of two between them.
@@ -145,6 +150,12 @@ func larger(ranks int) (sizes []int) {
 // impossible says that no layout exists, whatever the memory.
 type impossible struct{ error }
 
+func (i impossible) Unwrap() error { return i.error }
+
+func (s *search) unsuited() error {
+	return impossible{fmt.Errorf("no layout of %d GPUs that might fit suits the model; for one, %w", s.ranks, s.refusal)}
+}
+
 // run searches one size of cluster. In a hurry it is content with any layout that fits.
 func (s *search) run(ctx context.Context, ranks int, hurry bool) ([]Outcome, error) {
 	s.ranks, s.toll, s.kept, s.failures, s.refusal = ranks, map[cut]float64{}, map[keeping]float64{}, map[cut]int{}, nil
@@ -155,7 +166,9 @@ func (s *search) run(ctx context.Context, ranks int, hurry bool) ([]Outcome, err
 			if stages++; stages > maxStages {
 				return nil, impossible{fmt.Errorf("there are over %d layouts of %d GPUs; fix some of the mesh", maxStages, ranks)}
 			}
-			if bound := s.bound(l); !math.IsInf(bound, 1) {
+			if bound := s.bound(l); mesh[pp] > 1 && s.unpiped != nil && !math.IsInf(bound, 1) {
+				s.refusal = s.unpiped
+			} else if !math.IsInf(bound, 1) {
 				open = append(open, &stage{Layout: l, sampled: make([]*sample, len(s.ladder)), best: prediction{seconds: bound}, order: stages})
 			}
 		}
@@ -175,7 +188,7 @@ func (s *search) run(ctx context.Context, ranks int, hurry bool) ([]Outcome, err
 	if err != nil {
 		return nil, err
 	} else if s.refusal != nil && len(s.toll) == 0 {
-		return nil, impossible{fmt.Errorf("no layout of %d GPUs that might fit suits the model; for one, %w", ranks, s.refusal)}
+		return nil, s.unsuited()
 	}
 	return s.finals(ctx, shortlist, hurry)
 }

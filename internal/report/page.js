@@ -10,7 +10,7 @@ const ROLES = ["parameters", "gradients", "optimizer", "activations", "buffers"]
 const STACK = [0, 2, 1, 4, 3]; // what varies most goes on top
 const FONT = "11px " + getComputedStyle(document.body).fontFamily;
 
-for (const label of data.labels) label.colour = colour(label.Phase);
+for (const label of data.labels) label.rgb = colour(label.Phase).match(/\w\w/g).map(hex => parseInt(hex, 16));
 for (const [index, rank] of data.ranks.entries()) {
   rank.open = index === 0 || data.ranks.length <= 4;
   for (const stream of rank.streams) {
@@ -41,7 +41,7 @@ function inUnits(value, base, names, digits = 3) {
 const time = (nanos, digits) => inUnits(nanos, 1000, ["ns", "µs", "ms", "s"], digits);
 const size = bytes => inUnits(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
 
-const plotWidth = () => byId("timeline").clientWidth - GUTTER;
+const plotWidth = () => Math.max(byId("timeline").clientWidth - GUTTER, 1);
 const nanosAt = x => view.from + (x - GUTTER) / plotWidth() * (view.to - view.from);
 
 // firstAfter finds the first of some ordered spans that ends after a moment.
@@ -100,19 +100,35 @@ function drawTimeline() {
     top += streams.length * (tall + 2) + (rank.open ? 5 : 0);
     return own;
   });
-  const pen = blank(byId("timeline"), top), paper = colour("paper");
+  const pen = blank(byId("timeline"), top);
   drawAxis(pen, top);
   for (const {rank, stream, first, top, height} of rows) {
     const name = first ? (rank.open ? "▾ " : "▸ ") + rank.name : stream.name, indent = first ? 0 : 14;
     write(pen, name, indent, top + height / 2, GUTTER - 8 - indent, colour(first ? "ink" : "faint"));
-    eachInView(stream.spans, (span, left, right) => {
-      const width = right - left, filled = Math.max(height * span.share, 2);
-      // Edges on whole pixels keep thin spans from blending into a blur.
-      const x = Math.round(left), pixels = Math.round(right) - x;
-      pen.fillStyle = span.label.colour;
-      pen.fillRect(x, top + height - filled, pixels > 6 ? pixels - 1 : pixels || width, filled);
-      if (width > 44 && span.share > 0.8) write(pen, span.label.Name, left + 4, top + height / 2, width - 8, paper);
-    });
+    drawStream(pen, stream, top, height);
+  }
+}
+
+// drawStream gives each pixel the height of its busy share, and the blend of the colours of what runs in it.
+function drawStream(pen, stream, top, height) {
+  const columns = Array.from({length: GUTTER + plotWidth() + 1}, () => ({busy: 0, rgb: [0, 0, 0]})), wide = [];
+  eachInView(stream.spans, (span, left, right) => {
+    if (right - left > 12) wide.push([span, left, right]);
+    for (let x = Math.floor(left); x < right; x++) {
+      const busy = (Math.min(right, x + 1) - Math.max(left, x)) * span.share;
+      columns[x].busy += busy;
+      span.label.rgb.forEach((channel, i) => columns[x].rgb[i] += busy * channel);
+    }
+  });
+  columns.forEach(({busy, rgb}, x) => {
+    if (!busy) return;
+    const filled = Math.max(height * Math.min(busy, 1), 1.5);
+    pen.fillStyle = `rgb(${rgb.map(channel => Math.round(channel / busy))})`;
+    pen.fillRect(x, top + height - filled, 1, filled);
+  });
+  for (const [span, left, right] of wide) {
+    pen.clearRect(Math.floor(right), top, 1, height);
+    if (right - left > 44 && span.share > 0.8) write(pen, span.label.Name, left + 4, top + height / 2, right - left - 8, colour("paper"));
   }
 }
 
