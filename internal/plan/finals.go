@@ -144,7 +144,7 @@ func (c *contest) judge(ctx context.Context, round []Layout) error {
 			c.bias[k] = min(o.Seconds/p.seconds, cmp.Or(c.bias[k], math.Inf(1)))
 		}
 		c.ranked = append(c.ranked, o)
-		c.Progress(fmt.Sprintf("%v: %s", l, units.Seconds(o.Seconds)) + fmt.Sprintf(" DEBUG %.4f pred %.4f spent %d", o.Seconds, c.entered[l].seconds, c.spent))
+		c.Progress(fmt.Sprintf("%v: %s", l, units.Seconds(o.Seconds)))
 	}
 	slices.SortStableFunc(c.ranked, func(a, b Outcome) int { return cmp.Compare(a.Seconds, b.Seconds) })
 	return ctx.Err()
