@@ -16,11 +16,12 @@ import (
 )
 
 const (
-	finalsBudget = 200_000
-	// A search compiles at least minFinalists layouts whole, whatever they cost, and at most maxFinalists.
-	minFinalists, maxFinalists = 4, 32
-	// listed is how many results it would like, even if the last of them cannot win.
-	listed = 8
+	// Within finalsBudget, all that comes near the best is compiled. Up to finalsLimit, only what should beat it.
+	finalsBudget, finalsLimit = 300_000, 900_000
+	// Finding the least recomputation that fits costs about one more compile for so many layers of a stage.
+	layersPerRetry = 12
+	// A search lists fewestListed layouts if it can, mostListed if that is cheap, and compiles at most maxFinalists.
+	fewestListed, mostListed, maxFinalists = 4, 8, 32
 	// abreast is how many it compiles at once. That decides which it picks, so it does not follow the machine.
 	abreast = 2
 	// margin is how far behind the best a prediction may be and still win.
@@ -48,58 +49,89 @@ type kin struct {
 
 func (l Layout) kin() kin { return kin{l.cut(), l.ZeRO, l.Mesh[pp], l.Schedule} }
 
+func (l Layout) doubted(seconds float64) float64 {
+	return seconds * (1 + axisDoubt*float64(l.Mesh.axes()))
+}
+
 // A contest compiles the layouts that look best, and corrects the predictions of their kin by each result.
 type contest struct {
 	*search
 	shortlist   []*stage
 	entered     map[Layout]prediction
 	bias, share map[kin]float64 // of the time, and of the memory that may be counted on
+	round       []entry
 	ranked      []Outcome
 	spent       int
+	answered    bool // some layout has compiled, whether or not it fits
+}
+
+type entry struct {
+	Layout
+	job *ir.Job
 }
 
 func (s *search) finals(ctx context.Context, shortlist []*stage, hurry bool) ([]Outcome, error) {
 	c := &contest{search: s, shortlist: shortlist, entered: map[Layout]prediction{}, bias: map[kin]float64{}, share: map[kin]float64{}}
-	for len(c.entered) < maxFinalists && !(hurry && len(c.ranked) > 0) {
-		if len(c.entered) >= minFinalists && c.spent >= finalsBudget && (len(c.ranked) > 0 || c.spent >= 2*finalsBudget) {
-			break
+	for !hurry || len(c.ranked) == 0 {
+		for more := true; more && len(c.round) < abreast && len(c.entered) < maxFinalists; {
+			more = c.choose(hurry)
 		}
-		var round []Layout
-		for len(round) < abreast {
-			p := c.next(round)
-			if math.IsInf(p.seconds, 1) {
-				break
-			}
-			round, c.entered[p.Layout] = append(round, p.Layout), p
-		}
-		if len(round) == 0 {
+		if len(c.round) == 0 {
 			break
-		} else if err := c.judge(ctx, round); err != nil {
+		} else if err := c.judge(ctx); err != nil {
 			return nil, err
 		}
 	}
-	if len(c.entered) > 0 && c.spent == 0 {
+	if len(c.entered) > 0 && !c.answered {
 		return nil, s.unsuited()
 	} else if len(c.ranked) == 0 || hurry || s.HoldRecompute {
 		return c.ranked, nil
 	}
 	// The least recomputation that fits leaves little memory to overlap with.
-	best := c.ranked[0]
-	if rung := c.entered[best.Layout].highest; rung > 0 && best.ExposedSeconds > exposedShare*best.Seconds {
-		best.Auto, best.Recompute = false, max(s.ladder[rung], passes.Selective)
-		if err := c.judge(ctx, []Layout{best.Layout}); err != nil {
-			return nil, err
-		}
+	if best := c.ranked[0]; best.Auto && c.entered[best.Layout].highest > 0 && best.ExposedSeconds > exposedShare*best.Seconds {
+		c.enter(c.uniform(c.entered[best.Layout]), 1)
 	}
-	return c.ranked, nil
+	err := c.judge(ctx)
+	return c.ranked, err
 }
 
-// next is the layout most worth compiling beside those of the round, whose kin wait to learn from them.
-func (c *contest) next(round []Layout) prediction {
-	best, least := prediction{seconds: math.Inf(1)}, math.Inf(1)
-	if len(c.ranked) >= listed {
-		least = c.ranked[0].Seconds * margin
+// choose enters one more layout in the round, if one is worth its cost.
+func (c *contest) choose(hurry bool) bool {
+	p, seconds := c.next()
+	if math.IsInf(seconds, 1) {
+		return false
 	}
+	best, effort := math.Inf(1), 1.0
+	if len(c.ranked) > 0 {
+		best = c.ranked[0].doubted(c.ranked[0].Seconds)
+	}
+	if p.highest > 0 {
+		effort += float64(c.Layers) / float64(p.Mesh[pp]) / layersPerRetry
+	}
+	switch {
+	case c.spent < finalsBudget && (len(c.ranked) < mostListed || seconds < best*margin):
+	case c.spent < finalsLimit && seconds < best && (len(c.round) == 0 || len(c.ranked) > 0):
+	case len(c.entered) >= fewestListed || hurry || effort > 1 && c.HoldRecompute:
+		return false
+	case effort > 1: // a runner-up, in the form that is quick to compile
+		c.entered[p.Layout] = p
+		c.enter(c.uniform(p), 1)
+		return true
+	}
+	c.entered[p.Layout] = p
+	c.enter(p.Layout, effort)
+	return true
+}
+
+// uniform has every layer recompute at least as much as any is predicted to.
+func (c *contest) uniform(p prediction) Layout {
+	p.Auto, p.Recompute = false, max(c.ladder[p.highest], passes.Selective)
+	return p.Layout
+}
+
+// next is the layout that looks best of those not entered, and its corrected step.
+func (c *contest) next() (best prediction, least float64) {
+	least = math.Inf(1)
 	for _, st := range c.shortlist {
 		rungs := c.rungs(st)
 		for _, l := range c.schedules(st.Layout) {
@@ -107,8 +139,9 @@ func (c *contest) next(round []Layout) prediction {
 				continue
 			}
 			p := c.predict(l, rungs, cmp.Or(c.share[l.kin()], 1))
-			seconds := p.seconds * cmp.Or(c.bias[l.kin()], 1) * (1 + axisDoubt*float64(l.Mesh.axes()))
-			if slices.ContainsFunc(round, func(other Layout) bool { return other.kin() == l.kin() }) {
+			seconds := l.doubted(p.seconds * cmp.Or(c.bias[l.kin()], 1))
+			// A pipeline has much to learn from its kin, so it had better wait for them.
+			if l.Mesh[pp] > 1 && slices.ContainsFunc(c.round, func(e entry) bool { return e.kin() == l.kin() }) {
 				seconds *= margin
 			}
 			if seconds < least {
@@ -116,36 +149,48 @@ func (c *contest) next(round []Layout) prediction {
 			}
 		}
 	}
-	return best
+	return best, least
 }
 
-func (c *contest) judge(ctx context.Context, round []Layout) error {
-	jobs, outcomes, errs := make([]*ir.Job, len(round)), make([]Outcome, len(round)), make([]error, len(round))
+func (c *contest) enter(l Layout, effort float64) {
+	job, err := c.Trace(l, c.Batch, c.Layers)
+	if err != nil {
+		c.refused(l, err)
+		return
+	}
+	c.round, c.spent = append(c.round, entry{l, job}), c.spent+int(effort*float64(size(job)))
+}
+
+func (c *contest) refused(l Layout, err error) {
+	c.refusal = cmp.Or(c.refusal, err)
+	c.Progress(fmt.Sprintf("%v: %s", l, strings.SplitN(err.Error(), "\n", 2)[0]))
+}
+
+// judge compiles the round, and learns from it.
+func (c *contest) judge(ctx context.Context) error {
+	outcomes, errs := make([]Outcome, len(c.round)), make([]error, len(c.round))
 	var group sync.WaitGroup
-	for i, l := range round {
-		if jobs[i], errs[i] = c.Trace(l, c.Batch, c.Layers); errs[i] == nil {
-			group.Go(func() { outcomes[i], errs[i] = c.Judge(l, jobs[i]) })
-		}
+	for i, e := range c.round {
+		group.Go(func() { outcomes[i], errs[i] = c.Judge(e.Layout, e.job) })
 	}
 	group.Wait()
-	for i, l := range round {
-		if errs[i] != nil {
-			c.refusal = cmp.Or(c.refusal, errs[i])
-			c.Progress(fmt.Sprintf("%v: %s", l, strings.SplitN(errs[i].Error(), "\n", 2)[0]))
-			continue
-		}
-		o, k := outcomes[i], l.kin()
-		if c.spent += size(jobs[i]); !o.Fits {
+	for i, e := range c.round {
+		switch o, k := outcomes[i], e.kin(); {
+		case errs[i] != nil:
+			c.refused(e.Layout, errs[i])
+		case !o.Fits:
+			c.answered = true
 			c.share[k] = cmp.Or(c.share[k], 1) * min(float64(c.MemoryLimit)/float64(o.PeakBytes), 1/margin)
-			c.Progress(fmt.Sprintf("%v: needs %s", l, units.Bytes(o.PeakBytes)))
-			continue
+			c.Progress(fmt.Sprintf("%v: needs %s", e.Layout, units.Bytes(o.PeakBytes)))
+		default:
+			if p, predicted := c.entered[e.Layout]; predicted {
+				c.bias[k] = min(o.Seconds/p.seconds, cmp.Or(c.bias[k], math.Inf(1)))
+			}
+			c.ranked, c.answered = append(c.ranked, o), true
+			c.Progress(fmt.Sprintf("%v: %s", e.Layout, units.Seconds(o.Seconds)))
 		}
-		if p, predicted := c.entered[l]; predicted {
-			c.bias[k] = min(o.Seconds/p.seconds, cmp.Or(c.bias[k], math.Inf(1)))
-		}
-		c.ranked = append(c.ranked, o)
-		c.Progress(fmt.Sprintf("%v: %s", l, units.Seconds(o.Seconds)))
 	}
+	c.round = nil
 	slices.SortStableFunc(c.ranked, func(a, b Outcome) int { return cmp.Compare(a.Seconds, b.Seconds) })
 	return ctx.Err()
 }
