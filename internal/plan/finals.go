@@ -60,6 +60,7 @@ type contest struct {
 	entered     map[Layout]prediction
 	bias, share map[kin]float64 // of the time, and of the memory that may be counted on
 	round       []entry
+	runnersUp   []Layout
 	ranked      []Outcome
 	spent       int
 	answered    bool // some layout has compiled, whether or not it fits
@@ -88,7 +89,8 @@ func (s *search) finals(ctx context.Context, shortlist []*stage, hurry bool) ([]
 		return c.ranked, nil
 	}
 	// The least recomputation that fits leaves little memory to overlap with.
-	if best := c.ranked[0]; best.Auto && c.entered[best.Layout].highest > 0 && best.ExposedSeconds > exposedShare*best.Seconds {
+	if best := c.ranked[0]; c.entered[best.Layout].highest > 0 && best.ExposedSeconds > exposedShare*best.Seconds &&
+		!slices.Contains(c.runnersUp, best.Layout) {
 		c.enter(c.uniform(c.entered[best.Layout]), 1)
 	}
 	err := c.judge(ctx)
@@ -97,29 +99,38 @@ func (s *search) finals(ctx context.Context, shortlist []*stage, hurry bool) ([]
 
 // choose enters one more layout in the round, if one is worth its cost.
 func (c *contest) choose(hurry bool) bool {
-	p, seconds := c.next()
-	if math.IsInf(seconds, 1) {
-		return false
-	}
-	best, effort := math.Inf(1), 1.0
+	p, seconds := c.next(nil)
+	best := math.Inf(1)
 	if len(c.ranked) > 0 {
 		best = c.ranked[0].doubted(c.ranked[0].Seconds)
 	}
-	if p.highest > 0 {
+	affordable := c.spent < finalsBudget && (len(c.ranked) < mostListed || seconds < best*margin)
+	promising := c.spent < finalsLimit && seconds < best && (len(c.round) == 0 || len(c.ranked) > 0)
+	if math.IsInf(seconds, 1) {
+		return false
+	} else if !affordable && !promising {
+		return !hurry && len(c.ranked)+len(c.round) < fewestListed && c.chooseRunnerUp()
+	}
+	effort := 1.0
+	if c.entered[p.Layout] = p; p.highest > 0 {
 		effort += float64(c.Layers) / float64(p.Mesh[pp]) / layersPerRetry
 	}
-	switch {
-	case c.spent < finalsBudget && (len(c.ranked) < mostListed || seconds < best*margin):
-	case c.spent < finalsLimit && seconds < best && (len(c.round) == 0 || len(c.ranked) > 0):
-	case len(c.entered) >= fewestListed || hurry || effort > 1 && c.HoldRecompute:
-		return false
-	case effort > 1: // a runner-up, in the form that is quick to compile
-		c.entered[p.Layout] = p
-		c.enter(c.uniform(p), 1)
-		return true
-	}
-	c.entered[p.Layout] = p
 	c.enter(p.Layout, effort)
+	return true
+}
+
+// chooseRunnerUp fills the list with a layout in a form that is quick to compile. It may still be entered as it is.
+func (c *contest) chooseRunnerUp() bool {
+	p, seconds := c.next(c.runnersUp)
+	if math.IsInf(seconds, 1) || len(c.runnersUp) == fewestListed || p.highest > 0 && c.HoldRecompute {
+		return false
+	}
+	if c.runnersUp = append(c.runnersUp, p.Layout); p.highest > 0 {
+		c.enter(c.uniform(p), 1)
+	} else {
+		c.entered[p.Layout] = p
+		c.enter(p.Layout, 1)
+	}
 	return true
 }
 
@@ -130,12 +141,12 @@ func (c *contest) uniform(p prediction) Layout {
 }
 
 // next is the layout that looks best of those not entered, and its corrected step.
-func (c *contest) next() (best prediction, least float64) {
+func (c *contest) next(except []Layout) (best prediction, least float64) {
 	least = math.Inf(1)
 	for _, st := range c.shortlist {
 		rungs := c.rungs(st)
 		for _, l := range c.schedules(st.Layout) {
-			if _, entered := c.entered[l]; entered {
+			if _, entered := c.entered[l]; entered || slices.Contains(except, l) {
 				continue
 			}
 			p := c.predict(l, rungs, cmp.Or(c.share[l.kin()], 1))
