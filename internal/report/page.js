@@ -92,7 +92,7 @@ function drawAxis(pen, height) {
 }
 
 function drawTimeline() {
-  const tall = data.ranks.length > 4 ? 15 : 22;
+  const tall = data.ranks.length > 4 ? 15 : 18;
   let top = AXIS;
   rows = data.ranks.flatMap(rank => {
     const streams = rank.open ? rank.streams : rank.streams.slice(0, 1);
@@ -105,6 +105,8 @@ function drawTimeline() {
   for (const {rank, stream, first, top, height} of rows) {
     const name = first ? (rank.open ? "▾ " : "▸ ") + rank.name : stream.name, indent = first ? 0 : 14;
     write(pen, name, indent, top + height / 2, GUTTER - 8 - indent, colour(first ? "ink" : "faint"));
+    pen.fillStyle = colour("lane");
+    pen.fillRect(GUTTER, top, plotWidth(), height);
     drawStream(pen, stream, top, height);
   }
 }

@@ -95,13 +95,13 @@ func TestTheTraceNamesItsTracksAndItsSources(t *testing.T) {
 	require.NoError(t, json.Unmarshal(text.Bytes(), &trace))
 	names, end := map[int]string{}, 0.0
 	for _, e := range trace.TraceEvents {
-		switch {
-		case e.Name == "thread_name":
+		switch e.Name {
+		case "thread_name":
 			names[e.Tid] = e.Args.Name
-		case e.Name == "matmul":
+		case "matmul":
 			require.Equal(t, "compute", names[e.Tid])
 			require.Regexp(t, `\.go:\d+$`, e.Args.Source)
-		case e.Name == "all_gather":
+		case "all_gather":
 			require.Equal(t, "comm tp", names[e.Tid])
 		}
 		end = max(end, e.Ts+e.Dur)

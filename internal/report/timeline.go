@@ -191,7 +191,8 @@ func (r *recorder) merge(in *lower.Instr, s Span) {
 	stream, phase, grain, mix := &r.Streams[in.Stream], r.phase(in), r.grain(in.Stream), &r.mix[in.Stream]
 	if count := len(stream.Spans); count > 0 && stream.Spans[count-1].Label < len(Phases) {
 		last := &stream.Spans[count-1]
-		if s.Start < last.End-grain || s.Start-last.Start < grain || last.Label == phase && s.Start-last.End < grain/4 {
+		alike := last.Label == phase || last.Label == int(ir.Backward) && phase == int(ir.Recompute)
+		if s.Start < last.End-grain || s.Start-last.Start < grain || alike && s.Start-last.End < grain/4 {
 			mix[phase] += s.Busy
 			last.End, last.Busy, last.Launches = max(last.End, s.End), last.Busy+s.Busy, last.Launches+s.Launches
 			last.Label = slices.Index(mix[:], slices.Max(mix[:]))
