@@ -117,7 +117,8 @@ func (p *Program) Estimate() Estimate {
 	}
 	e.StepSeconds, e.CommSeconds, e.ExposedCommSeconds = slowest.Seconds, slowest.CommSeconds, slowest.ExposedSeconds
 	e.BubbleSeconds = slowest.BubbleSeconds
-	e.ComputeSeconds, e.Ranks, e.Memory = max(e.StepSeconds-e.ExposedCommSeconds-e.BubbleSeconds, 0), job.Mesh.Ranks(), p.memorySplit()
+	e.ComputeSeconds = max(e.StepSeconds-e.ExposedCommSeconds-e.BubbleSeconds, 0)
+	e.Ranks, e.Memory = job.Mesh.Ranks(), p.memorySplit()
 	if flops > 0 {
 		e.MFU = flops / (e.StepSeconds * p.target.GPU.BF16Flops * float64(job.Mesh.Ranks()))
 	}
@@ -134,7 +135,9 @@ func (p *Program) memorySplit() MemorySplit {
 	peak := p.PeakMemory()
 	i := slices.IndexFunc(p.result.Programs, func(program *lower.Program) bool { return program.ArenaBytes == peak })
 	split := p.result.Programs[i].Split(p.result.Job.Programs[i])
-	return MemorySplit{split[lower.Parameter], split[lower.Gradient], split[lower.Optimizer], split[lower.Activation], split[lower.Buffer]}
+	return MemorySplit{
+		split[lower.Parameter], split[lower.Gradient], split[lower.Optimizer], split[lower.Activation], split[lower.Buffer],
+	}
 }
 
 func routes(g *ir.Graph) bool {

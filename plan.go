@@ -80,7 +80,9 @@ func Plan(ctx context.Context, s Search) ([]Choice, error) {
 		lock.Lock()
 		defer lock.Unlock()
 		choices[l] = Choice{s.step(l, s.Step.Batch), o.Recompute, e}
-		return plan.Outcome{Layout: l, Seconds: e.StepSeconds, ExposedSeconds: e.ExposedCommSeconds, PeakBytes: e.PeakMemoryBytes, Fits: e.Fits}, nil
+		return plan.Outcome{
+			Layout: l, Seconds: e.StepSeconds, ExposedSeconds: e.ExposedCommSeconds, PeakBytes: e.PeakMemoryBytes, Fits: e.Fits,
+		}, nil
 	}
 	outcomes, enough, err := problem.Best(ctx, s.GPUs)
 	if err != nil {
@@ -114,11 +116,12 @@ func (s Search) problem() (*plan.Problem, error) {
 	}
 	room := target.GPU.MemoryBytes - cost.Reserve(1)
 	p := &plan.Problem{
-		Batch: s.Step.Batch, Seq: s.Step.Seq, Layers: s.Layers, WeightBytes: width(recipe.DType), GradientBytes: width(recipe.ReduceDType),
+		Batch: s.Step.Batch, Seq: s.Step.Seq, Layers: s.Layers,
+		WeightBytes: width(recipe.DType), GradientBytes: width(recipe.ReduceDType),
 		Target: target, MemoryLimit: min(cmp.Or(o.MemoryLimit, room), room), Disable: o.DisablePasses, Force: o.ForcePasses,
 		Held: plan.Layout{
-			MicroBatch: s.Step.MicroBatch, ZeRO: recipe.ZeRO, Interleave: recipe.Interleave, Schedule: pipeline.Schedule(recipe.Schedule),
-			Recompute: recomputeModes[o.Recompute], Auto: o.Recompute == RecomputeAuto,
+			MicroBatch: s.Step.MicroBatch, ZeRO: recipe.ZeRO, Interleave: recipe.Interleave,
+			Schedule: pipeline.Schedule(recipe.Schedule), Recompute: recomputeModes[o.Recompute], Auto: o.Recompute == RecomputeAuto,
 		},
 		HoldSchedule: s.HoldSchedule || recipe.Schedule != 0, HoldRecompute: s.HoldRecompute || o.Recompute != RecomputeAuto,
 		Progress: s.Progress,
@@ -129,7 +132,8 @@ func (s Search) problem() (*plan.Problem, error) {
 	for _, a := range s.Step.Mesh {
 		axis := slices.Index(plan.Axes[:], a.Name)
 		if axis < 0 || a.Size < 1 {
-			return nil, fmt.Errorf("cannot hold %s=%d; the axes are %s, and sizes are positive", a.Name, a.Size, strings.Join(plan.Axes[:], ", "))
+			return nil, fmt.Errorf("cannot hold %s=%d; the axes are %s, and sizes are positive",
+				a.Name, a.Size, strings.Join(plan.Axes[:], ", "))
 		}
 		p.Held.Mesh[axis] = a.Size
 	}

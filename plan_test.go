@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -134,7 +133,9 @@ func TestPlanPassesOverLayoutsThatTheModelRefuses(t *testing.T) {
 	}
 	choices, err := lockstep.Plan(t.Context(), search)
 	require.NoError(t, err)
-	assert.False(t, slices.ContainsFunc(choices, func(c lockstep.Choice) bool { return c.Step.Mesh.Size("dp")*c.Step.Mesh.Size("fsdp") != 4 }))
+	for _, c := range choices {
+		assert.Equal(t, 4, c.Step.Mesh.Size("dp")*c.Step.Mesh.Size("fsdp"))
+	}
 
 	for _, axis := range []string{"pp", "tp"} {
 		search.Step.Mesh = graph.Mesh{{Name: axis, Size: 2}}

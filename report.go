@@ -31,7 +31,8 @@ func (p *Program) WriteReport(w io.Writer, title string, b Budget) error {
 	e := p.Estimate()
 	page := report.Page{
 		Title: title, Timeline: timeline, Figures: e.figures(b),
-		Subtitle: fmt.Sprintf("Simulated on %d × %s · recomputation: %s · fingerprint %s", e.Ranks, e.GPU, e.Recompute, p.Fingerprint()),
+		Subtitle: fmt.Sprintf("Simulated on %d × %s · recomputation: %s · fingerprint %s",
+			e.Ranks, e.GPU, e.Recompute, p.Fingerprint()),
 	}
 	seconds := func(name string, part float64) report.Share {
 		return report.Share{Name: name, Value: units.Seconds(part), Percent: percent(part, e.StepSeconds)}
@@ -39,7 +40,9 @@ func (p *Program) WriteReport(w io.Writer, title string, b Budget) error {
 	bytes := func(name string, part int64) report.Share {
 		return report.Share{Name: name, Value: units.Bytes(part), Percent: percent(float64(part), float64(e.PeakMemoryBytes))}
 	}
-	page.Time = []report.Share{seconds("compute", e.ComputeSeconds), seconds("communication", e.ExposedCommSeconds), seconds("bubble", e.BubbleSeconds)}
+	page.Time = []report.Share{
+		seconds("compute", e.ComputeSeconds), seconds("communication", e.ExposedCommSeconds), seconds("bubble", e.BubbleSeconds),
+	}
 	page.Memory = []report.Share{
 		bytes("parameters", e.Memory.Parameters), bytes("gradients", e.Memory.Gradients), bytes("optimizer", e.Memory.Optimizer),
 		bytes("activations", e.Memory.Activations), bytes("buffers", e.Memory.Buffers),
@@ -69,15 +72,20 @@ func (e Estimate) figures(b Budget) []report.Figure {
 		figures[0].Detail, figures[0].Alarming = "a rank: it does not fit", true
 	}
 	if b.StepTokens > 0 && e.StepSeconds > 0 {
-		figures = append(figures, report.Figure{Name: "Throughput", Value: units.Count(b.StepTokens / e.StepSeconds), Detail: "tokens a second"})
+		figures = append(figures, report.Figure{
+			Name: "Throughput", Value: units.Count(b.StepTokens / e.StepSeconds), Detail: "tokens a second",
+		})
 	}
 	bill := e.Bill(b)
 	if bill.Days > 0 {
-		figures = append(figures, report.Figure{Name: "Days", Value: units.Amount(bill.Days), Detail: "for " + units.Count(b.Tokens) + " tokens"})
+		figures = append(figures, report.Figure{
+			Name: "Days", Value: units.Amount(bill.Days), Detail: "for " + units.Count(b.Tokens) + " tokens",
+		})
 	}
 	if bill.Cost > 0 {
 		figures = append(figures, report.Figure{
-			Name: "Cost", Value: units.Amount(bill.Cost), Detail: fmt.Sprintf("%s GPU-hours at %g each", units.Count(bill.GPUHours), b.Price),
+			Name: "Cost", Value: units.Amount(bill.Cost),
+			Detail: fmt.Sprintf("%s GPU-hours at %g each", units.Count(bill.GPUHours), b.Price),
 		})
 	}
 	return figures

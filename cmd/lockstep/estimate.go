@@ -108,8 +108,9 @@ func (r estimateResult) print(w io.Writer) {
 		{"", fmt.Sprintf("compute %s, exposed communication %s, bubble %s",
 			units.Seconds(r.ComputeSeconds), units.Seconds(r.ExposedCommSeconds), units.Seconds(r.BubbleSeconds))},
 		{"Peak memory", fmt.Sprintf("%s a rank: %s", units.Bytes(r.PeakMemoryBytes), fits)},
-		{"", fmt.Sprintf("parameters %s, gradients %s, optimizer %s, activations %s, buffers %s", units.Bytes(r.Memory.Parameters),
-			units.Bytes(r.Memory.Gradients), units.Bytes(r.Memory.Optimizer), units.Bytes(r.Memory.Activations), units.Bytes(r.Memory.Buffers))},
+		{"", fmt.Sprintf("parameters %s, gradients %s, optimizer %s, activations %s, buffers %s",
+			units.Bytes(r.Memory.Parameters), units.Bytes(r.Memory.Gradients), units.Bytes(r.Memory.Optimizer),
+			units.Bytes(r.Memory.Activations), units.Bytes(r.Memory.Buffers))},
 		{"Recomputation", r.Recompute},
 	}
 	if r.BubbleSeconds > 0 {
@@ -121,7 +122,8 @@ func (r estimateResult) print(w io.Writer) {
 			[]string{"Throughput", units.Count(r.TokensPerSecond) + " tokens/s"})
 	}
 	if r.Days > 0 {
-		rows = append(rows, []string{"Whole run", fmt.Sprintf("%s days, %s GPU-hours", units.Amount(r.Days), units.Amount(r.GPUHours))})
+		rows = append(rows, []string{"Whole run",
+			fmt.Sprintf("%s days, %s GPU-hours", units.Amount(r.Days), units.Amount(r.GPUHours))})
 	}
 	if r.Cost > 0 {
 		rows = append(rows, []string{"Cost", units.Amount(r.Cost)})

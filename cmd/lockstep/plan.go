@@ -56,7 +56,9 @@ func planCommand() *cobra.Command {
 		layouts := make([]plannedLayout, len(choices))
 		for i, c := range choices {
 			e, rate := c.Estimate, float64(c.Step.Batch)*float64(c.Step.Seq)/c.Estimate.StepSeconds
-			layouts[i] = plannedLayout{flagsOf(c), e.StepSeconds, e.PeakMemoryBytes, rate, e.MFU, e.Recompute, e.Bill(budget.of(c.Step))}
+			layouts[i] = plannedLayout{
+				flagsOf(c), e.StepSeconds, e.PeakMemoryBytes, rate, e.MFU, e.Recompute, e.Bill(budget.of(c.Step)),
+			}
 		}
 		if *asJSON {
 			return printJSON(cmd, layouts)

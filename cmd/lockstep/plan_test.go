@@ -23,17 +23,20 @@ func TestEachPlannedLayoutGivesItsEstimate(t *testing.T) {
 		require.NotEmpty(t, layouts)
 		for _, l := range layouts {
 			e := jsonLines(t, "estimate --tokens 1e9 --price 2"+plannedJob, l.Flags...)[0]
-			assert.Equal(t, []any{l.StepSeconds, float64(l.PeakMemoryBytes), l.Cost}, []any{e["step_seconds"], e["peak_memory_bytes"], e["cost"]})
+			assert.Equal(t, []any{l.StepSeconds, float64(l.PeakMemoryBytes), l.Cost},
+				[]any{e["step_seconds"], e["peak_memory_bytes"], e["cost"]})
 			assert.InEpsilon(t, 1e9/l.TokensPerSecond/86400, l.Days, 1e-9)
 			if held != "--gpus 1" {
-				assert.Regexp(t, `^--mesh (dp=2,fsdp=2|fsdp=2,tp=2) --micro-batch 1 --zero 2 --recompute full$`, strings.Join(l.Flags, " "))
+				assert.Regexp(t, `^--mesh (dp=2,fsdp=2|fsdp=2,tp=2) --micro-batch 1 --zero 2 --recompute full$`,
+					strings.Join(l.Flags, " "))
 			}
 		}
 	}
 }
 
 func TestPlanSaysWhatWouldFit(t *testing.T) {
-	o := invoke(t, "plan --model llama-3.2-1b --batch 2 --seq 128 --gpus 1 --mesh dp=1,fsdp=1,cp=1 --memory-limit 15GiB --recompute none")
+	o := invoke(t, "plan --model llama-3.2-1b --batch 2 --seq 128 --gpus 1 "+
+		"--mesh dp=1,fsdp=1,cp=1 --memory-limit 15GiB --recompute none")
 	assert.Equal(t, exitFailed, o.status)
 	assert.Contains(t, o.stderr, "on 1 GPU, no layout fits; 2 GPUs would be enough")
 }

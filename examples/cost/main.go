@@ -29,7 +29,8 @@ func trace(step nn.Step, layers int) (*graph.Job, error) {
 	microBatches, rows := shape[0], shape[1]*shape[2]
 	return graph.Trace(step.Mesh, func(b *graph.Builder) {
 		net := nn.NewNet(b, step.Recipe)
-		data := b.Input("x", graph.BF16, []int{microBatches, rows, width}, graph.Layout{Dims: append([]graph.Dim{{}}, net.Batch().Dims...)})
+		layout := graph.Layout{Dims: append([]graph.Dim{{}}, net.Batch().Dims...)}
+		data := b.Input("x", graph.BF16, []int{microBatches, rows, width}, layout)
 		parts := []graph.Part{func(index graph.Value, _ []graph.Value) []graph.Value { return []graph.Value{data.Gather(index)} }}
 		for i := range layers {
 			name := fmt.Sprint("layer.", i)
@@ -58,7 +59,8 @@ func advise(ctx context.Context, w io.Writer) ([]lockstep.Choice, error) {
 		e := c.Estimate
 		bill := e.Bill(lockstep.Budget{Tokens: 100e9, StepTokens: batch * seq, Price: 2.5})
 		fmt.Fprintf(w, "%.2f s a step, %4.1f GiB, %.1f days, $%.0f: %v, micro-batch %d, ZeRO-%d\n",
-			e.StepSeconds, float64(e.PeakMemoryBytes)/(1<<30), bill.Days, bill.Cost, c.Step.Mesh, c.Step.MicroBatch, c.Step.Recipe.ZeRO)
+			e.StepSeconds, float64(e.PeakMemoryBytes)/(1<<30), bill.Days, bill.Cost,
+			c.Step.Mesh, c.Step.MicroBatch, c.Step.Recipe.ZeRO)
 	}
 	return choices, err
 }

@@ -34,7 +34,8 @@ func Roles(g *ir.Graph) []Role {
 	differentiated := slices.ContainsFunc(g.Nodes, func(n *ir.Node) bool { return n.Stage == ir.Backward })
 	// A model's state reaches its backward pass. Without one, the arithmetic is the model.
 	inModel := leadsTo(g, func(n *ir.Node) bool {
-		return n.Transfers() && n.Trip > 0 || n.Stage == ir.Backward && n.Op.Class != ir.Elementwise || !differentiated && n.Flops() > 0
+		return n.Transfers() && n.Trip > 0 || n.Stage == ir.Backward && n.Op.Class != ir.Elementwise ||
+			!differentiated && n.Flops() > 0
 	})
 	passedOn := leadsTo(g, func(n *ir.Node) bool { return n.Transfers() && n.Trip > 0 || n.Stage != ir.Forward && n.Flops() > 0 })
 

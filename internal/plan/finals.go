@@ -72,7 +72,9 @@ type entry struct {
 }
 
 func (s *search) finals(ctx context.Context, shortlist []*stage, hurry bool) ([]Outcome, error) {
-	c := &contest{search: s, shortlist: shortlist, entered: map[Layout]prediction{}, bias: map[kin]float64{}, share: map[kin]float64{}}
+	c := &contest{
+		search: s, shortlist: shortlist, entered: map[Layout]prediction{}, bias: map[kin]float64{}, share: map[kin]float64{},
+	}
 	for !hurry || len(c.ranked) == 0 {
 		for more := true; more && len(c.round) < abreast && len(c.entered) < maxFinalists; {
 			more = c.choose(hurry)

@@ -34,7 +34,8 @@ func (s *search) scale(l Layout, one load) (load, sharing) {
 	inner := m[ep] * m[cp] * m[tp]
 	gather := s.collective(cost.AllGather, inUse, m[fsdp], inner)
 	scatter := s.collective(cost.ReduceScatter, gradients, m[fsdp], inner)
-	once := s.collective(cost.AllReduce, gradients/shards, m[dp], inner*m[fsdp]) + s.collective(cost.AllReduce, gradients/shards, m[cp], m[tp])
+	once := s.collective(cost.AllReduce, gradients/shards, m[dp], inner*m[fsdp]) +
+		s.collective(cost.AllReduce, gradients/shards, m[cp], m[tp])
 	var each, sums float64
 	switch l.ZeRO {
 	case 1:

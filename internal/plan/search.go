@@ -101,14 +101,15 @@ func (p *Problem) start() (*search, error) {
 	if p.Held.Auto {
 		s.ladder = []passes.Mode{passes.None, passes.Light, passes.Selective, passes.Full}
 	}
+	plain := Layout{Mesh: Mesh{1, 1, 1, 1, 1, 1}, MicroBatch: 1, ZeRO: 3, Interleave: 1}
 	for _, mode := range slices.Compact(append(slices.Clone(s.ladder), passes.Full)) {
 		var err error
-		if s.one[mode], _, err = p.sample(Layout{Mesh: Mesh{1, 1, 1, 1, 1, 1}, MicroBatch: 1, ZeRO: 3, Interleave: 1}, 1, mode); err != nil {
+		if s.one[mode], _, err = p.sample(plain, 1, mode); err != nil {
 			return nil, err
 		}
 	}
-	if p.Layers > 1 {
-		_, s.unpiped = p.Trace(Layout{Mesh: Mesh{2, 1, 1, 1, 1, 1}, MicroBatch: 1, ZeRO: 3, Interleave: 1}, 2, 2)
+	if plain.Mesh[pp] = 2; p.Layers > 1 {
+		_, s.unpiped = p.Trace(plain, 2, 2)
 	}
 	return s, nil
 }
@@ -169,7 +170,9 @@ func (s *search) run(ctx context.Context, ranks int, hurry bool) ([]Outcome, err
 			if bound := s.bound(l); mesh[pp] > 1 && s.unpiped != nil && !math.IsInf(bound, 1) {
 				s.refusal = s.unpiped
 			} else if !math.IsInf(bound, 1) {
-				open = append(open, &stage{Layout: l, sampled: make([]*sample, len(s.ladder)), best: prediction{seconds: bound}, order: stages})
+				open = append(open, &stage{
+					Layout: l, sampled: make([]*sample, len(s.ladder)), best: prediction{seconds: bound}, order: stages,
+				})
 			}
 		}
 		if err := ctx.Err(); err != nil {

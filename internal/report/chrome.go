@@ -40,7 +40,9 @@ func (t *Timeline) WriteTrace(w io.Writer) error {
 		events = append(events, event{Name: "process_name", Phase: "M", Process: i + 1, Args: args{Name: rank.Name}})
 		for j, stream := range rank.Streams {
 			thread := i*lower.MaxStreams + j + 1
-			events = append(events, event{Name: "thread_name", Phase: "M", Process: i + 1, Thread: thread, Args: args{Name: stream.Name}})
+			events = append(events, event{
+				Name: "thread_name", Phase: "M", Process: i + 1, Thread: thread, Args: args{Name: stream.Name},
+			})
 			var free float64
 			for _, s := range stream.Spans {
 				label, start := t.Labels[s.Label], max(nanos(s.Start), free)
@@ -54,7 +56,9 @@ func (t *Timeline) WriteTrace(w io.Writer) error {
 			}
 		}
 		for _, level := range rank.Memory {
-			events = append(events, event{Name: "memory", Phase: "C", Process: i + 1, Start: nanos(level.At) / 1e3, Args: args{Bytes: level.Bytes.Total()}})
+			events = append(events, event{
+				Name: "memory", Phase: "C", Process: i + 1, Start: nanos(level.At) / 1e3, Args: args{Bytes: level.Bytes.Total()},
+			})
 		}
 	}
 	return json.NewEncoder(w).Encode(struct {

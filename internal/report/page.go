@@ -71,7 +71,8 @@ func (p *Page) Write(w io.Writer) error {
 		for _, s := range r.Streams {
 			stream, end := pageStream{Name: s.Name, Spans: []float64{}}, 0.0
 			for _, s := range s.Spans {
-				stream.Spans = append(stream.Spans, nanos(s.Start)-end, nanos(s.End)-nanos(s.Start), s.share(), float64(s.Label), float64(s.Launches))
+				stream.Spans = append(stream.Spans,
+					nanos(s.Start)-end, nanos(s.End)-nanos(s.Start), s.share(), float64(s.Label), float64(s.Launches))
 				end = nanos(s.End)
 			}
 			rank.Streams = append(rank.Streams, stream)

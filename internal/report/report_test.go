@@ -43,7 +43,10 @@ func TestTheTimelineAgreesWithTheEstimateAtAnySize(t *testing.T) {
 		mesh   string
 		batch  int
 		merged bool
-	}{{"fsdp=2,tp=2", 8, false}, {"pp=2,tp=2", 6, false}, {"pp=2,tp=2", 2048, true}, {"fsdp=2", 4096, true}, {"fsdp=2", 1 << 20, true}} {
+	}{
+		{"fsdp=2,tp=2", 8, false}, {"pp=2,tp=2", 6, false},
+		{"pp=2,tp=2", 2048, true}, {"fsdp=2", 4096, true}, {"fsdp=2", 1 << 20, true},
+	} {
 		t.Run(fmt.Sprint(c.mesh, " × ", c.batch), func(t *testing.T) {
 			plan, timeline := tiny(t, c.mesh, c.batch)
 			steps := simulate.Plan(plan, compile.DefaultTarget())

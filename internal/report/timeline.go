@@ -89,8 +89,9 @@ func Simulated(plan *lower.Plan, target cost.Target) (*Timeline, error) {
 		t.Ranks, launches, singles = append(t.Ranks, r.Rank), launches+r.launches, singles+r.singles
 	}
 	if singles < launches {
-		t.LeftOut = append(t.LeftOut, fmt.Sprintf("Of %s launches, %s are shown one by one: those at the start, the middle and the end "+
-			"of each rank's step. The others are merged, on the compute stream into spans of %s or more.",
+		t.LeftOut = append(t.LeftOut, fmt.Sprintf("Of %s launches, %s are shown one by one: those at the start, "+
+			"the middle and the end of each rank's step. The others are merged, "+
+			"on the compute stream into spans of %s or more.",
 			humanize.Comma(launches), humanize.Comma(singles), units.Seconds(recorders[0].grain(lower.ComputeStream))))
 	}
 	if len(recorders) < len(ranks) {
@@ -157,7 +158,10 @@ func (r *recorder) record(run simulate.Run) {
 	}
 	if rest := run.Times - trips; rest > 0 {
 		for _, s := range run.Spans {
-			r.merge(s.Instr, Span{Start: s.Start + run.Period, End: s.End + float64(rest)*run.Period, Busy: float64(rest) * (s.End - s.Start), Launches: rest})
+			r.merge(s.Instr, Span{
+				Start: s.Start + run.Period, End: s.End + float64(rest)*run.Period,
+				Busy: float64(rest) * (s.End - s.Start), Launches: rest,
+			})
 		}
 		r.seen += rest * count
 	}
