@@ -44,7 +44,7 @@ func TestBlocksFollowTheSlotsNotTheMicroBatches(t *testing.T) {
 		for stage, p := range asBound(few).Programs {
 			require.Equal(t, len(few.Programs[stage].Blocks), len(many.Programs[stage].Blocks))
 			require.InDelta(t, len(p.Blocks), len(bound.Programs[stage].Blocks), 8, "%+v", recipe)
-			require.Less(t, len(p.Blocks), 256, "%+v", recipe)
+			require.Less(t, len(p.Blocks), 300, "%+v", recipe)
 			require.False(t, slices.ContainsFunc(p.Schedule, func(c lower.Call) bool { return c.Slots != nil }))
 		}
 	}

@@ -28,7 +28,9 @@ type message struct {
 // both its ends ready, and no stage can wait for ever, whatever the work really takes.
 func (s Shape) Calls() [][][]Task {
 	spells, messages := s.play()
-	slices.SortStableFunc(messages, func(a, b message) int { return cmp.Compare(a.made, b.made) })
+	slices.SortStableFunc(messages, func(a, b message) int {
+		return cmp.Or(cmp.Compare(a.made, b.made), s.turn(a)-s.turn(b))
+	})
 	transfers := make([][]spell, s.Stages)
 	for _, m := range messages {
 		for _, t := range []Task{m.send, m.receive} {
@@ -40,6 +42,13 @@ func (s Shape) Calls() [][][]Task {
 		calls[stage] = group(spells[stage], transfers[stage])
 	}
 	return calls
+}
+
+// turn orders messages that are made at once: those of even stages go first, so that neighbours pair off
+// and none waits for the whole line of stages before it.
+func (s Shape) turn(m message) int {
+	stage := s.StageOf(m.send.Chunk)
+	return stage%2*s.Stages + stage
 }
 
 // group puts each transfer with the first piece of work that ends after its data is made. A receive
@@ -69,7 +78,8 @@ func (s Shape) play() (spells [][]spell, messages []message) {
 	for stage := range left {
 		left[stage] = s.work(stage)
 	}
-	arrivals := map[Task][]int64{} // for the work that waits for them, in order
+	arrivals := map[Task][]int64{}   // for the work that waits for them, in order
+	turned := make([]bool, s.Stages) // whether a stage has had a gradient
 	for runnable := []int{0}; len(runnable) > 0; runnable = runnable[1:] {
 		for stage := runnable[0]; len(left[stage]) > 0; left[stage] = left[stage][1:] {
 			t, start := left[stage][0], free[stage]
@@ -77,7 +87,11 @@ func (s Shape) play() (spells [][]spell, messages []message) {
 				if len(arrivals[t]) == 0 {
 					break
 				}
-				start, arrivals[t] = max(start, arrivals[t][0]), arrivals[t][1:]
+				ready := arrivals[t][0]
+				if t.Kind == Backward && !turned[stage] {
+					ready, turned[stage] = ready+s.firstGradientDelay(t), true
+				}
+				start, arrivals[t] = max(start, ready), arrivals[t][1:]
 			}
 			free[stage] = start + s.length(t)
 			spells[stage] = append(spells[stage], spell{t, start, free[stage]})
@@ -108,6 +122,15 @@ func (s Shape) latency(t Task) int64 {
 		return -1
 	}
 	return 1
+}
+
+// firstGradientDelay has the stages of interleaved 1F1B go forward and backward together, so that both ends of
+// a transfer come to it at once, and one that blocks holds no stage up. The drain wins the time back.
+func (s Shape) firstGradientDelay(t Task) int64 {
+	if s.Schedule == OneForwardOneBackward && s.Interleave > 1 && s.StageOf(t.Chunk) < s.Stages-1 {
+		return tick - s.latency(t)
+	}
+	return 0
 }
 
 // result is the message that a piece of work leads to, if any.
