@@ -22,11 +22,14 @@ func (c *chunkTrace) trace(backprop Backprop) []*Value {
 	first, end := c.bounds[c.chunk], c.bounds[c.chunk+1]
 	in := c.receive(pipeline.ReceiveInput, -1, c.parts[first].in)
 	var seeds []*Value
+	var seedTypes []Type
 	if !c.isLast() && backprop != nil {
-		seeds = c.receive(pipeline.ReceiveGradient, +1, slices.DeleteFunc(slices.Clone(c.parts[end].in), notFloat))
+		seedTypes = slices.DeleteFunc(slices.Clone(c.parts[end].in), notFloat)
+		seeds = c.receive(pipeline.ReceiveGradient, +1, seedTypes)
 	}
 
 	c.begin(pipeline.Forward)
+	in = c.unpack(in, c.parts[first].in)
 	start := len(b.graph.Nodes)
 	// The counter runs ahead of the backward pass, which gets a copy of its own micro-batch's number.
 	counter := b.Apply(Accumulate, Attrs{}, c.startSum(Type{DType: I64}), b.Scalar(I64, 1))
@@ -56,6 +59,7 @@ func (c *chunkTrace) trace(backprop Backprop) []*Value {
 	}
 
 	c.begin(pipeline.Backward)
+	seeds = c.unpack(seeds, seedTypes)
 	start = len(b.graph.Nodes)
 	sums, inGrads := c.backward(backprop, forward, floats(in), floats(out), seeds)
 	backward := b.graph.Nodes[start:]
@@ -135,19 +139,50 @@ func (c *chunkTrace) neighbours(offset, count int) []Peer {
 
 const whyTransferred = "neighbouring parts of the model are on different stages"
 
+// inTransit is the layout in which a value travels. Ranks on the innermost axis that hold the same value
+// each send a piece, and their peers gather it, since their links are faster than those between stages.
+func (c *chunkTrace) inTransit(t Type) Type {
+	inner := c.b.mesh.AxisPart(len(c.b.mesh) - 1)
+	if inner == c.axis || inner.Size() == 1 || len(t.Shape) == 0 || t.Spread().Overlaps(inner) {
+		return t
+	}
+	rows := t.Dim(0)
+	if rows.Pad != 0 || t.Shape[0]%int64(AxesOf(rows.Parts...).Size()*inner.Size()) != 0 {
+		return t
+	}
+	return t.WithDim(0, Dim{Parts: append(slices.Clone(rows.Parts), inner)})
+}
+
+// receive gives values as they travel; see unpack.
 func (c *chunkTrace) receive(kind pipeline.Kind, from int, types []Type) []*Value {
 	if len(types) == 0 {
 		return nil
 	}
 	c.begin(kind)
-	return c.exchange(Attrs{From: c.neighbours(from, len(types))}, nil, types, whyTransferred)
+	expected := make([]Type, len(types))
+	for i, t := range types {
+		expected[i] = c.inTransit(t)
+	}
+	return c.exchange(Attrs{From: c.neighbours(from, len(types))}, nil, expected, whyTransferred)
+}
+
+func (c *chunkTrace) unpack(received []*Value, types []Type) []*Value {
+	for i, t := range types {
+		received[i] = c.b.reshard(received[i], t, "a value that came in pieces from another stage must be")
+	}
+	return received
 }
 
 func (c *chunkTrace) send(kind pipeline.Kind, to int, values []*Value) {
-	if len(values) > 0 {
-		c.begin(kind)
-		c.exchange(Attrs{To: c.neighbours(to, len(values))}, values, nil, whyTransferred)
+	if len(values) == 0 {
+		return
 	}
+	pieces := make([]*Value, len(values))
+	for i, v := range values {
+		pieces[i] = c.b.reshard(v, c.inTransit(v.Type), "a transfer between stages needs")
+	}
+	c.begin(kind)
+	c.exchange(Attrs{To: c.neighbours(to, len(values))}, pieces, nil, whyTransferred)
 }
 
 // sum is the sum of a term over all trips.
