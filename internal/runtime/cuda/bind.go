@@ -35,7 +35,7 @@ func (r *Rank) bind(ctx context.Context) error {
 		instrs := r.program.Blocks[block].Instrs
 		r.actions[block] = make([]action, len(instrs))
 		afterLaunch := make([]bool, len(r.streams))
-		for start, batch := range batches(instrs) {
+		for start, batch := range lower.Batches(instrs) {
 			in, slots := &batch[0], r.actions[block][start:][:len(batch)]
 			if len(batch) > 1 {
 				b.bindBatch(batch, afterLaunch[in.Stream], slots)

@@ -25,7 +25,7 @@ var hopper = kernels.Target{Multiprocessors: 132, SharedBytes: 228 << 10}
 
 func launchesOf(p *lower.Program) (launches []kernels.Launch) {
 	for _, block := range p.Blocks {
-		for _, batch := range batches(block.Instrs) {
+		for _, batch := range lower.Batches(block.Instrs) {
 			if len(batch) == 1 {
 				launches = append(launches, kernels.For(&batch[0], hopper)...)
 				continue

@@ -26,7 +26,7 @@ func (r *Rank) Profile(ctx context.Context) ([]Timing, error) {
 	var timings []Timing
 	for block, times := range timesInStep(r.program) {
 		instrs := r.program.Blocks[block].Instrs
-		for _, batch := range batches(instrs) {
+		for _, batch := range lower.Batches(instrs) {
 			total, ran := p.totals[&batch[0]]
 			if !ran {
 				continue
@@ -69,7 +69,7 @@ func (p *profiler) step(ctx context.Context) error {
 func (p *profiler) block(ctx context.Context, block int) error {
 	instrs, actions := p.program.Blocks[block].Instrs, slices.Clone(p.actions[block])
 	var working []int
-	for i, batch := range batches(instrs) {
+	for i, batch := range lower.Batches(instrs) {
 		if in := batch[0]; in.Kind == lower.Launch || in.Kind == lower.Communicate {
 			working, actions[i] = append(working, i), timed(actions[i], p.clocks[2*i], p.clocks[2*i+1])
 		}
