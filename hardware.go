@@ -44,35 +44,42 @@ func LocalHardware() (h Hardware, gpus int, err error) {
 	return Hardware{GPUMemory: devices[0].MemoryBytes}, len(devices), nil
 }
 
+// Validate says why Compile would refuse the hardware, such as a profile that cannot be read.
+func (h Hardware) Validate() error {
+	_, err := h.target()
+	return err
+}
+
 func (h Hardware) target() (cost.Target, error) {
 	t := compile.DefaultTarget()
 	if h.GPUsPerNode < 0 || h.GPUMemory < 0 || !(h.Network >= 0) {
 		return t, errors.New("the GPUs per node, their memory and the network's bandwidth must be positive")
 	}
 	if h.GPU != "" {
-		var err error
-		if t.GPU, err = findGPU(h.GPU); err != nil {
+		profile, err := findProfile(h.GPU)
+		if err != nil {
 			return t, err
 		}
+		t.GPU = profile.GPU
 	}
 	t.GPU.MemoryBytes = cmp.Or(h.GPUMemory, t.GPU.MemoryBytes)
 	t.GPUsPerNode, t.Network = cmp.Or(h.GPUsPerNode, t.GPUsPerNode), cmp.Or(h.Network, t.Network)
 	return t, nil
 }
 
-func findGPU(name string) (cost.GPU, error) {
-	if gpu, ok := cost.Lookup(name); ok {
-		return gpu, nil
+func findProfile(name string) (cost.Profile, error) {
+	if profile, ok := cost.Builtin(name); ok {
+		return profile, nil
 	}
 	data, err := textfile.Read(name, maxProfileBytes)
 	if errors.Is(err, fs.ErrNotExist) {
-		return cost.GPU{}, fmt.Errorf("GPU %q is neither a file nor one of %s", name, strings.Join(GPUs(), ", "))
+		return cost.Profile{}, fmt.Errorf("GPU %q is neither a file nor one of %s", name, strings.Join(GPUs(), ", "))
 	} else if err != nil {
-		return cost.GPU{}, err
+		return cost.Profile{}, err
 	}
-	gpu, err := cost.ParseProfile(data)
+	profile, err := cost.ParseProfile(data)
 	if err != nil {
-		return gpu, fmt.Errorf("%s: %w", name, err)
+		return profile, fmt.Errorf("%s: %w", name, err)
 	}
-	return gpu, nil
+	return profile, nil
 }

@@ -113,7 +113,7 @@ func TestCompileRefusesBadOptions(t *testing.T) {
 	}
 	empty, err := lockstep.Compile(job, lockstep.Options{})
 	require.NoError(t, err)
-	require.Zero(t, empty.Estimate().StepSeconds)
+	require.Less(t, empty.Estimate().StepSeconds, 1e-4, "the host's part alone")
 }
 
 var hostOnly, errHostOnly = graph.Register(graph.OpDef{

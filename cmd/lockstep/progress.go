@@ -5,14 +5,19 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
+	"github.com/lockstep-ml/lockstep"
 	"github.com/lockstep-ml/lockstep/internal/units"
 	"github.com/lockstep-ml/lockstep/nn"
 )
 
 // reportEvery is how often people are shown a step.
 const reportEvery = time.Second
+
+// comparedSteps is how many steps are timed, at most, before their median is set beside the estimate.
+const comparedSteps = 20
 
 // A number is null in JSON when it is not finite.
 type number float64
@@ -50,6 +55,7 @@ type progress struct {
 	pace   float64 // a running mean of the seconds in a step
 	seen   int
 	memory int64
+	early  []float64 // the seconds of the first steps
 }
 
 func newProgress(t *training) *progress { return &progress{training: t, memory: t.peakMemory()} }
@@ -60,6 +66,7 @@ func (p *progress) report(r stepResult) error {
 	if r.Skipped {
 		p.say("warning: step %d has loss %v and gradient norm %v, so all ranks skipped its update", step, loss, norm)
 	}
+	p.compare(r)
 	if p.asJSON {
 		return printJSON(p.cmd, r)
 	}
@@ -77,4 +84,18 @@ func (p *progress) report(r stepResult) error {
 		len(fmt.Sprint(p.steps)), step+1, p.steps, loss, norm, units.Count(float64(p.step.Batch*p.step.Seq)/p.pace),
 		(time.Duration(p.pace*float64(p.steps-step-1)) * time.Second).String(), validated)
 	return failed(err)
+}
+
+// compare says once, on a GPU, how the steps so far stand to the estimate.
+func (p *progress) compare(r stepResult) {
+	if p.backend != lockstep.CUDA || len(p.early) == comparedSteps {
+		return
+	}
+	if p.early = append(p.early, r.Seconds); len(p.early) <= warmUpSteps || len(p.early) < comparedSteps && r.Step+1 < p.steps {
+		return
+	}
+	warm := slices.Sorted(slices.Values(p.early[warmUpSteps:]))
+	measured, e := warm[len(warm)/2], p.program.Estimate()
+	p.say("A step takes %s; predicted for %s: %s (%+.1f%%)",
+		units.Seconds(measured), e.GPU, units.Seconds(e.StepSeconds), 100*(e.StepSeconds/measured-1))
 }

@@ -53,8 +53,6 @@ var (
 )
 
 const (
-	// networkEfficiency is the share of a card's line rate left for payload.
-	networkEfficiency = 0.92
 	// treeEfficiency is the share of the link that a tree's chain within a node sustains.
 	treeEfficiency = 0.92
 	// localCopyCost is the time to copy a byte within a GPU, relative to sending it.
@@ -103,6 +101,23 @@ func (t Target) GroupedSeconds(kind Collective, bytes int64, operands int, p Pla
 	return t.CollectiveSeconds(kind, bytes, p) + float64(operands-1)*t.GPU.LinkLatency
 }
 
+// A Use is how long a collective keeps a rank's link within the node, and its network card, busy.
+type Use struct{ Link, Card float64 }
+
+// use takes the traffic of the direct algorithm; a tree's is much the same.
+func (t *Target) use(kind Collective, bytes int64, p Placement) (u Use) {
+	if p.Ranks <= 1 {
+		return u
+	}
+	g := t.group(p)
+	cards, links := g, g
+	cards.linkByte, links.cardByte = 0, 0
+	if u.Card = float64(bytes) * cards.direct(kind).perByte; g.ranks > g.nodes {
+		u.Link = float64(bytes) * links.direct(kind).perByte
+	}
+	return u
+}
+
 // route is an algorithm's cost before a protocol is chosen.
 type route struct {
 	linkLatency, networkLatency float64 // seconds in hops along the longest path
@@ -139,7 +154,7 @@ func (t *Target) group(p Placement) group {
 	if nodes > 1 {
 		g.networkHop = t.GPU.NetworkLatency
 		// A rate of 1 byte a second stands in for no network, to stay finite.
-		g.cardByte = 1 / max(t.Network*networkEfficiency, 1)
+		g.cardByte = 1 / max(t.Network*t.GPU.NetworkEfficiency, 1)
 	}
 	return g
 }

@@ -11,7 +11,19 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-var h100Cluster = Target{GPU: h100, GPUsPerNode: 8, Network: 50e9}
+var (
+	builtins    = lookUpAll()
+	h100, _     = Lookup("h100-80gb")
+	h100Cluster = Target{GPU: h100, GPUsPerNode: 8, Network: 50e9}
+)
+
+func lookUpAll() (gpus []GPU) {
+	for _, name := range Names() {
+		g, _ := Lookup(name)
+		gpus = append(gpus, g)
+	}
+	return gpus
+}
 
 // call is a random collective of 2 to 16,384 ranks on a built-in GPU.
 type call struct {

@@ -20,10 +20,12 @@ func profileFixture(t testing.TB) []byte {
 func TestBuiltinProfiles(t *testing.T) {
 	require.Equal(t, []string{"a100-40gb", "a100-80gb", "h100-80gb", "h100-96gb", "h200", "b200"}, Names())
 	for _, name := range Names() {
-		g, ok := Lookup(strings.ToUpper(name))
+		p, ok := Builtin(strings.ToUpper(name))
 		require.True(t, ok, name)
-		assert.Equal(t, name, g.Name)
-		assert.NoError(t, g.validate(), name)
+		assert.Equal(t, name, p.Name)
+		for _, f := range p.Figures() {
+			assert.Regexp(t, "^(published|measured|fitted|assumed)", p.Sources[f.Key], "%s of %s", f.Key, name)
+		}
 	}
 	_, ok := Lookup("v100")
 	assert.False(t, ok)
@@ -42,6 +44,8 @@ func TestMatchDriverNames(t *testing.T) {
 		{"NVIDIA B200", 183359, "b200"},
 		{"NVIDIA A100-SXM4-40GB", 40536, "a100-40gb"},
 		{"NVIDIA A100-SXM4-80GB", 81920, "a100-80gb"},
+		{"NVIDIA A100-SXM4-80GB", 0, "a100-80gb"},
+		{"NVIDIA H200", 0, "h200"},
 		{"NVIDIA H100 PCIe", 81559, ""},
 		{"NVIDIA H100 NVL", 95830, ""},
 		{"NVIDIA H100 80GB HBM3", 9984, ""},
@@ -55,23 +59,24 @@ func TestMatchDriverNames(t *testing.T) {
 }
 
 func TestParseProfileReadsVersion1(t *testing.T) {
-	g, err := ParseProfile(profileFixture(t))
+	p, err := ParseProfile(profileFixture(t))
 	require.NoError(t, err)
-	assert.Equal(t, GPU{
-		Name: "example", MemoryBytes: 80 << 30, Multiprocessors: 120,
-		BF16Flops: 800e12, F32Flops: 60e12, F64Flops: 30e12, MemoryBandwidth: 3e12,
-		MatmulEfficiency: 0.75, AttentionEfficiency: 0.5,
-		LinkBandwidth: 300e9, NVLSBandwidth: 250e9,
-		LaunchLatency: 7e-6, LinkLatency: 1e-6, NetworkLatency: 5e-6, CommMultiprocessors: 16,
-	}, g)
+	var file map[string]any
+	require.NoError(t, json.Unmarshal(profileFixture(t), &file))
+	for _, f := range p.Figures() {
+		assert.Equal(t, file[f.Key], f.Value, f.Key)
+	}
+	assert.Equal(t, "published: a data sheet", p.Sources["bf16_flops"])
+	assert.Equal(t, unstated, p.Sources["throttle"])
 }
 
 func TestParseProfileInheritsFromBase(t *testing.T) {
-	g, err := ParseProfile([]byte(`{"link_bandwidth": 1e11, "nvls_bandwidth": 0, "base": "h100-80gb", "version": 1}`))
+	p, err := ParseProfile([]byte(`{"link_bandwidth": 1e11, "nvls_bandwidth": 0, "base": "h100-80gb", "version": 1}`))
 	require.NoError(t, err)
-	want := h100
+	want, _ := Builtin("h100-80gb")
 	want.LinkBandwidth, want.NVLSBandwidth = 1e11, 0
-	assert.Equal(t, want, g)
+	want.Sources["link_bandwidth"], want.Sources["nvls_bandwidth"] = unstated, unstated
+	assert.Equal(t, want, p)
 }
 
 func TestParseProfileNamesWhatItRefuses(t *testing.T) {
@@ -89,6 +94,7 @@ func TestParseProfileNamesWhatItRefuses(t *testing.T) {
 		based + `"matmul_efficiency": 70}`:     `"matmul_efficiency"`,
 		based + `"comm_multiprocessors": 132}`: `"comm_multiprocessors"`,
 		based + `"memory_bytes": "80GB"}`:      `"memory_bytes"`,
+		based + `"sources": {"me": ["x"]}}`:    `names "x"`,
 		based + `"name": "x"} {}`:              "after top-level value",
 	} {
 		_, err := ParseProfile([]byte(input))
@@ -99,7 +105,12 @@ func TestParseProfileNamesWhatItRefuses(t *testing.T) {
 func TestParseProfileNamesEachMissingKey(t *testing.T) {
 	var whole map[string]json.RawMessage
 	require.NoError(t, json.Unmarshal(profileFixture(t), &whole))
-	delete(whole, "nvls_bandwidth") // optional
+	delete(whole, "sources")
+	for _, f := range new(GPU).Figures() {
+		if f.optional {
+			delete(whole, f.Key)
+		}
+	}
 	for key := range whole {
 		partial := maps.Clone(whole)
 		delete(partial, key)
@@ -120,10 +131,7 @@ func FuzzParseProfile(f *testing.F) {
 			require.Zero(t, g)
 			return
 		}
-		written, err := json.Marshal(struct {
-			Version int `json:"version"`
-			GPU
-		}{ProfileVersion, g})
+		written, err := json.Marshal(g)
 		require.NoError(t, err)
 		again, err := ParseProfile(written)
 		require.NoError(t, err)

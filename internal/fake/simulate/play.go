@@ -12,18 +12,20 @@ import (
 // A launch is a kernel or a collective in a block.
 type launch struct {
 	instr      *lower.Instr
-	after      []int // the launches on other streams that it waits for
-	previous   int   // the launch before it on its stream, or -1
-	turn       int   // for a collective, the one launched before it, or -1
-	left       float64
+	after      []int    // the launches on other streams that it waits for
+	previous   int      // the launch before it on its stream, or -1
+	turn       int      // for a collective, the one launched before it, or -1
+	left       float64  // seconds, if it ran alone
+	use        cost.Use // as shares of its duration
+	stretch    float64  // how much longer it takes in its present company
 	start, end float64
 	started    bool
 	done       bool
 	exposed    float64
 }
 
-// A play is one run of a block. Collectives take their price and start in launch order, as NCCL
-// has them. Kernels share the GPU with one another, and slow down beside collectives.
+// A play is one run of a block. Collectives start in launch order, as NCCL has them, and share
+// links and cards. Kernels share the GPU with one another, and slow down beside collectives.
 type play struct {
 	gpu      cost.GPU
 	streams  []string
@@ -48,13 +50,28 @@ func newPlay(p *lower.Program, instrs []lower.Instr, pricer *cost.Pricer) *play 
 		default:
 			l := launch{instr: in, after: pending[in.Stream], previous: last[in.Stream], turn: -1, left: pricer.Seconds(in.Node)}
 			if last[in.Stream], pending[in.Stream] = len(s.launches), nil; in.Kind == lower.Communicate {
-				l.turn, turn = turn, len(s.launches)
+				l.turn, turn, l.use = turn, len(s.launches), pricer.Shares(in.Node, l.left)
 			}
 			s.queues[in.Stream], s.launches = append(s.queues[in.Stream], len(s.launches)), append(s.launches, l)
 		}
 	}
 	s.final = pending[lower.ComputeStream]
+	s.joinBatches(instrs)
 	return s
+}
+
+// joinBatches charges one launch for the kernels that the GPU launches as one.
+func (s *play) joinBatches(instrs []lower.Instr) {
+	next := 0
+	for _, batch := range lower.Batches(instrs) {
+		if kind := batch[0].Kind; kind == lower.Record || kind == lower.Wait {
+			continue
+		}
+		for i := 1; i < len(batch); i++ {
+			s.launches[next+i].left -= s.gpu.KernelLatency
+		}
+		next += len(batch)
+	}
 }
 
 // run returns the block's duration.
@@ -91,27 +108,30 @@ func (s *play) unfinished(launches []int) int {
 
 // advance moves to the moment when the next running launch ends.
 func (s *play) advance(running []*launch) {
-	collectives := 0
+	var collectives int
+	var demand cost.Use
 	for _, l := range running {
 		if l.instr.Kind == lower.Communicate {
-			collectives++
+			collectives, demand.Link, demand.Card = collectives+1, demand.Link+l.use.Link, demand.Card+l.use.Card
 		}
 	}
 	kernels := len(running) - collectives
-	stretch := [...]float64{lower.Launch: float64(kernels) * s.gpu.Slowdown(collectives), lower.Communicate: 1}
 	elapsed := math.Inf(1)
 	for _, l := range running {
-		elapsed = min(elapsed, l.left*stretch[l.instr.Kind])
+		if l.stretch = l.use.Stretch(demand); l.instr.Kind == lower.Launch {
+			l.stretch = float64(kernels) * s.gpu.Slowdown(collectives)
+		}
+		elapsed = min(elapsed, l.left*l.stretch)
 	}
 	if kernels == 0 {
 		s.awaited(running).exposed += elapsed
 	}
 	s.now += elapsed
 	for _, l := range running {
-		if l.left*stretch[l.instr.Kind] <= elapsed {
+		if l.left*l.stretch <= elapsed {
 			l.done, l.end, s.queues[l.instr.Stream] = true, s.now, s.queues[l.instr.Stream][1:]
 		}
-		l.left -= elapsed / stretch[l.instr.Kind]
+		l.left -= elapsed / l.stretch
 	}
 }
 

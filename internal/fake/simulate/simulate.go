@@ -49,7 +49,7 @@ func Plan(plan *lower.Plan, target cost.Target) []Step {
 	if count == 1 {
 		return steps
 	}
-	end := together(plan, plays, nil)
+	end := together(plan, plays, target.GPU.StepLatency, nil)
 	for i := range steps {
 		steps[i].Seconds, steps[i].BubbleSeconds = end, max(end-steps[i].Seconds, 0)
 	}
@@ -68,6 +68,8 @@ func alone(p *lower.Program, mesh ir.Mesh, pricer *cost.Pricer) (step Step, play
 	for _, call := range p.Schedule {
 		runs[call.Block] += call.Times
 	}
+	pricer.Sustain(load(p, runs, pricer), mesh.Ranks())
+	step.Seconds = pricer.GPU.StepLatency
 	plays = make([]*play, len(p.Blocks))
 	for block, count := range runs {
 		if count == 0 {
@@ -101,6 +103,21 @@ func alone(p *lower.Program, mesh ir.Mesh, pricer *cost.Pricer) (step Step, play
 	}
 	slices.SortStableFunc(step.Exposures, func(a, b Exposure) int { return cmp.Compare(b.Seconds, a.Seconds) })
 	return step, plays
+}
+
+// load is the work of a step, which sets the clock that the GPU can sustain.
+func load(p *lower.Program, runs []int64, pricer *cost.Pricer) (l cost.Load) {
+	for block, count := range runs {
+		for i := 0; count > 0 && i < len(p.Blocks[block].Instrs); i++ {
+			switch in := &p.Blocks[block].Instrs[i]; in.Kind {
+			case lower.Launch:
+				l.Add(&pricer.GPU, in.Node, float64(count))
+			case lower.Communicate:
+				l.Communicate(&pricer.GPU, float64(count)*pricer.Seconds(in.Node), in.Stream == lower.ComputeStream)
+			}
+		}
+	}
+	return l
 }
 
 func groupName(n *ir.Node, mesh ir.Mesh) string {

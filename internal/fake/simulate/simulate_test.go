@@ -1,6 +1,7 @@
 package simulate_test
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -16,14 +17,23 @@ import (
 const bytes = 2 * 8192 * 8192
 
 var (
-	target = compile.DefaultTarget()
+	target = steady()
 	// An all-reduce is shorter than a matmul.
 	reduce   = target.CollectiveSeconds(cost.AllReduce, bytes, target.Place([]int{0, 1}))
 	slowdown = target.GPU.Slowdown(1)
 )
 
-// play simulates a program in the order written.
-func play(t *testing.T, text string) simulate.Step {
+// steady is the default target with a clock that never moves, and no host.
+func steady() cost.Target {
+	t := compile.DefaultTarget()
+	t.GPU.Throttle, t.GPU.ClockSpread, t.GPU.StepLatency = 0, 0, 0
+	return t
+}
+
+func play(t *testing.T, text string) simulate.Step { return playOn(t, target, text) }
+
+// playOn simulates a program in the order written.
+func playOn(t *testing.T, target cost.Target, text string) simulate.Step {
 	t.Helper()
 	names := passes.Names()
 	job, err := ir.ParseJob("test", []byte("lockstep graph 1\nmesh dp=2,tp=2\n"+
@@ -42,6 +52,24 @@ func TestKernelsTakeTheirArithmeticOrTheirTraffic(t *testing.T) {
 	require.Equal(t, 2.0*8192*8192*8192, step.Flops)
 	require.InEpsilon(t, step.Flops/(target.GPU.BF16Flops*target.GPU.MatmulEfficiency), step.Seconds, 0.05)
 	require.InEpsilon(t, 2*target.GPU.CopySeconds(2*bytes), play(t, "%y = neg %x\n%z = neg %y").Seconds, 1e-9)
+}
+
+func TestTheClockFollowsTheLoadAndTheSlowestGPU(t *testing.T) {
+	hot, uneven := target, target
+	hot.GPU.Throttle, uneven.GPU.ClockSpread = 0.5, 0.1
+	const product = "%y = matmul %x %x\n"
+	require.Greater(t, playOn(t, hot, product).Seconds, 1.3*matMul(t))
+	const resting = product + "repeat 9 {\ncontext stream=\"compute\"\n%z = all_reduce %x group=tp\n}"
+	require.InEpsilon(t, play(t, resting).Seconds, playOn(t, hot, resting).Seconds, 1e-9)
+	require.InEpsilon(t, 1.16*matMul(t), playOn(t, uneven, product).Seconds, 0.01)
+}
+
+func TestIndependentElementwiseKernelsShareALaunch(t *testing.T) {
+	var text string
+	for i := range 10 {
+		text += fmt.Sprintf("%%s%d: f32[64] = state name=\"s%d\"\n%%n%d = neg %%s%d\nupdate %%n%d name=\"s%d\"\n", i, i, i, i, i, i)
+	}
+	require.InEpsilon(t, target.GPU.CopySeconds(10*2*64*4), play(t, text).Seconds, 1e-9)
 }
 
 func TestAChainAddsUp(t *testing.T) {
@@ -67,9 +95,14 @@ func TestAHiddenCollectiveCostsOnlyItsSlowdown(t *testing.T) {
 func TestStreamsRunSideBySide(t *testing.T) {
 	const first, second = "context stream=\"a\"\n%a = all_reduce %x group=tp\n", "%b = all_reduce %x group=dp"
 	require.InEpsilon(t, 2*reduce, play(t, first+second).Seconds, 1e-9)
-	apart := play(t, first+"context stream=\"b\"\n"+second)
-	require.InEpsilon(t, reduce, apart.Seconds, 1e-9)
-	require.InEpsilon(t, 2*reduce, apart.CommSeconds, 1e-9)
+	apart := first + "context stream=\"b\"\n" + second
+	shared := play(t, apart)
+	require.Greater(t, shared.Seconds, 1.5*reduce, "both need the link")
+	require.Less(t, shared.Seconds, 2*reduce, "their latencies overlap")
+	require.InEpsilon(t, 2*shared.Seconds, shared.CommSeconds, 1e-9)
+	pairs := target
+	pairs.GPUsPerNode = 2
+	require.InEpsilon(t, playOn(t, pairs, second).Seconds, playOn(t, pairs, apart).Seconds, 1e-9, "one has the link and one the card")
 	require.InEpsilon(t, 2*matMul(t), play(t, "%a = matmul %x %x\ncontext stream=\"b\"\n%b = matmul %x %x").Seconds, 1e-9,
 		"kernels share the GPU")
 }

@@ -53,10 +53,10 @@ func Timeline(plan *lower.Plan, target cost.Target, visit func(Run)) {
 		visit(Run{Program: program, Block: block, Times: times, Period: p.now, Spans: spans})
 	}
 	if len(plays) > 1 {
-		together(plan, plays, watch)
+		together(plan, plays, target.GPU.StepLatency, watch)
 		return
 	}
-	a := &actor{plays: plays[0]}
+	a := &actor{plays: plays[0], clock: target.GPU.StepLatency}
 	for _, call := range plan.Programs[0].Schedule {
 		watch(a, call.Block, call.Times, false)
 		a.clock += float64(call.Times) * a.plays[call.Block].now

@@ -59,12 +59,12 @@ func cast(job *ir.Job) (ranks []int) {
 	return ranks
 }
 
-// together returns when the step ends, given the plays of each program's blocks.
-func together(plan *lower.Plan, plays [][]*play, watch watcher) (end float64) {
+// together returns when the step ends, given the plays of each program's blocks and when the first may begin.
+func together(plan *lower.Plan, plays [][]*play, begin float64, watch watcher) (end float64) {
 	e := &ensemble{actorOf: map[int]*actor{}, meetings: map[string]*meeting{}, watch: watch}
 	for _, rank := range cast(plan.Job) {
 		i := plan.Job.ProgramOf(rank)
-		e.actorOf[rank] = &actor{rank: rank, calls: plan.Programs[i].Schedule, plays: plays[i]}
+		e.actorOf[rank] = &actor{rank: rank, calls: plan.Programs[i].Schedule, plays: plays[i], clock: begin}
 		e.actors = append(e.actors, e.actorOf[rank])
 	}
 	for _, a := range e.actors {

@@ -12,8 +12,9 @@ import (
 
 // A Device is a visible GPU.
 type Device struct {
-	Name        string
-	MemoryBytes int64
+	Name            string
+	MemoryBytes     int64
+	Multiprocessors int
 }
 
 // Devices lists the visible GPUs by ordinal, without creating a context.
@@ -32,6 +33,9 @@ func Devices() ([]Device, error) {
 			return nil, err
 		}
 		if devices[i].MemoryBytes, err = device.TotalMemory(); err != nil {
+			return nil, err
+		}
+		if devices[i].Multiprocessors, err = device.Multiprocessors(); err != nil {
 			return nil, err
 		}
 	}

@@ -1,0 +1,113 @@
+package cost
+
+import "github.com/lockstep-ml/lockstep/internal/ir"
+
+const (
+	// matMulTile is the edge of the output tile that one multiprocessor works on.
+	matMulTile = 128
+	// matMulGrain is what a tensor-core kernel rounds the edges of its output up to.
+	matMulGrain = 32
+	// splitInner is the length into which libraries cut a long inner dimension when tiles are few.
+	splitInner = 2048
+)
+
+// CopySeconds is the duration of a kernel that only moves so many bytes, reads and writes together.
+func (g GPU) CopySeconds(bytes float64) float64 {
+	return g.KernelLatency + bytes/(g.MemoryBandwidth*g.StreamEfficiency)
+}
+
+// kernelSeconds is the duration of a node's kernel on an otherwise idle GPU, whose arithmetic takes
+// slowClock times as long as at the full clock.
+func (g *GPU) kernelSeconds(n *ir.Node, slowClock float64) float64 {
+	flops, traffic := n.Flops(), n.Bytes()/g.MemoryBandwidth
+	switch {
+	case flops == 0 && n.Op.Class == ir.Elementwise:
+		return g.KernelLatency + traffic/g.StreamEfficiency
+	case flops == 0:
+		return g.ReductionLatency + traffic/g.ReductionEfficiency
+	}
+	latency := g.MatmulLatency
+	if n.Op == ir.Attention || n.Op == ir.AttentionGrad {
+		latency = g.AttentionLatency
+	}
+	arithmetic, memory := slowClock*flops/g.rate(n, flops), traffic/g.StreamEfficiency
+	return latency + max(arithmetic, memory) + g.MemoryExposure*min(arithmetic, memory)
+}
+
+func usesTensorCores(n *ir.Node) bool {
+	return len(n.In) > 0 && ir.Wide(n.In[0].Type.DType) != n.In[0].Type.DType
+}
+
+// rate is the flops a second of a node's arithmetic at the full clock.
+func (g *GPU) rate(n *ir.Node, flops float64) float64 {
+	rate := g.F32Flops * g.F32Efficiency
+	switch {
+	case len(n.In) > 0 && n.In[0].Type.DType == ir.F64:
+		rate = g.F64Flops * g.F32Efficiency
+	case !usesTensorCores(n):
+	case n.Op == ir.Attention:
+		return g.BF16Flops * g.AttentionEfficiency * attentionYield(n, flops/2, g.AttentionSoftmax, g.AttentionRamp)
+	case n.Op == ir.AttentionGrad:
+		return g.BF16Flops * g.AttentionGradEfficiency * attentionYield(n, flops/5, g.AttentionGradSoftmax, g.AttentionGradRamp)
+	case n.Op == ir.GroupedMatMul || n.Op == ir.GroupedOuter:
+		rate = g.BF16Flops * g.MatmulEfficiency * g.GroupedEfficiency
+	default:
+		rate = g.BF16Flops * g.MatmulEfficiency
+	}
+	if n.Op == ir.MatMul {
+		rate *= g.matMulYield(n)
+	}
+	return rate
+}
+
+// matMulYield is the share of a matmul's time that its inner loop spends on wanted elements.
+func (g *GPU) matMulYield(n *ir.Node) float64 {
+	shape, inner := n.Out[0].Local, float64(n.In[0].Local[len(n.In[0].Local)-1])
+	rows, columns := shape[len(shape)-2], shape[len(shape)-1]
+	padded := float64(ir.CeilDiv(rows, matMulGrain)*ir.CeilDiv(columns, matMulGrain)) * matMulGrain * matMulGrain
+	tiles := float64(ir.Product(shape[:len(shape)-2])) * padded / (matMulTile * matMulTile) * max(1, inner/splitInner)
+	return float64(rows*columns) / padded * inner / (inner + g.MatmulRamp) * tiles / (tiles + g.MatmulTail*float64(g.Multiprocessors))
+}
+
+// attentionYield is the share of attention's time that goes into its products, given the flops of one.
+func attentionYield(n *ir.Node, product, softmax, ramp float64) float64 {
+	q := n.In[0]
+	head, keys := float64(q.Local[len(q.Local)-1]), product/2/float64(q.Elements())
+	return head / (head + softmax) * keys / (keys + ramp)
+}
+
+// A Load sums kernels at the full clock.
+type Load struct {
+	// energy is in seconds of the tensor cores at their peak.
+	energy, seconds float64
+}
+
+// Add counts a node's kernel so many times.
+func (l *Load) Add(g *GPU, n *ir.Node, times float64) {
+	l.seconds += times * g.kernelSeconds(n, 1)
+	l.energy += times * g.MemoryPower * n.Bytes() / g.MemoryBandwidth
+	if usesTensorCores(n) {
+		l.energy += times * n.Flops() / g.BF16Flops
+	}
+}
+
+// Communicate counts the rest that collectives give the tensor cores: all of them if compute waits,
+// and otherwise those of the multiprocessors that NCCL holds.
+func (l *Load) Communicate(g *GPU, seconds float64, blocks bool) {
+	if !blocks {
+		seconds *= 1 - 1/g.Slowdown(1)
+	}
+	l.seconds += seconds
+}
+
+// throttled is how many times longer arithmetic takes when a step asks for a share of the tensor cores' peak power.
+func (g *GPU) throttled(load float64) float64 {
+	return 1 + g.Throttle*max(load-g.ThrottleLoad, 0)/(1-g.ThrottleLoad)
+}
+
+// Slowdown is how many times longer a kernel takes beside so many running collectives, each of which
+// holds some multiprocessors.
+func (g GPU) Slowdown(collectives int) float64 {
+	held := min(collectives*g.CommMultiprocessors, g.Multiprocessors/2)
+	return 1 + g.Contention*float64(held)/float64(g.Multiprocessors-held)
+}

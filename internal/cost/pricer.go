@@ -1,0 +1,94 @@
+package cost
+
+import (
+	"math"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+// A Pricer prices the nodes of one rank's program.
+type Pricer struct {
+	Target
+	rank       int
+	slowClock  float64 // how many times longer arithmetic takes than at the full clock
+	groups     []ir.Group
+	placements []Placement
+}
+
+// usualLoad is the power that training asks for, as a share of what the tensor cores draw at their peak.
+const usualLoad = 0.75
+
+// Pricer returns a pricer for the given rank, at the clock of a usual training step and on a busy network.
+func (t Target) Pricer(rank int) *Pricer {
+	t.Network *= t.GPU.FabricEfficiency
+	return &Pricer{Target: t, rank: rank, slowClock: t.GPU.throttled(usualLoad)}
+}
+
+// Sustain sets the clock to what the slowest of so many GPUs holds under the load.
+func (p *Pricer) Sustain(l Load, gpus int) {
+	if l.seconds > 0 {
+		deviations := math.Sqrt(2 * math.Log(float64(gpus))) // of the largest of so many normal draws
+		p.slowClock = p.GPU.throttled(l.energy/l.seconds) * (1 + p.GPU.ClockSpread*deviations)
+	}
+}
+
+var collectiveKinds = map[*ir.Op]Collective{
+	ir.AllReduce: AllReduce, ir.AllGather: AllGather, ir.ReduceScatter: ReduceScatter, ir.AllToAll: AllToAll,
+	ir.Broadcast: Broadcast, ir.Reduce: Reduce, ir.Barrier: AllReduce,
+}
+
+// Seconds is the duration of a node when nothing else runs, and once its peers have arrived.
+func (p *Pricer) Seconds(n *ir.Node) float64 {
+	switch {
+	case !n.Launches():
+		return 0
+	case n.Op.Class == ir.Collective:
+		return p.Resized(n, n.Volume(), max(len(n.In), len(n.Out), 1))
+	}
+	return p.GPU.kernelSeconds(n, p.slowClock)
+}
+
+// Resized is the duration of a collective like n, had it the given volume and number of operands.
+func (p *Pricer) Resized(n *ir.Node, bytes int64, operands int) float64 {
+	kind, placement := p.locate(n)
+	return p.GroupedSeconds(kind, bytes, operands, placement)
+}
+
+// Shares is the part of a collective's seconds for which it keeps the link and the card busy.
+func (p *Pricer) Shares(n *ir.Node, seconds float64) Use {
+	if seconds == 0 {
+		return Use{}
+	}
+	kind, placement := p.locate(n)
+	u := p.use(kind, n.Volume(), placement)
+	return Use{Link: min(u.Link/seconds, 1), Card: min(u.Card/seconds, 1)}
+}
+
+// Stretch is how many times longer a collective with these Shares takes, given the sum of those of
+// all that run. Only its own share of the time waits for an oversubscribed link or card.
+func (u Use) Stretch(demand Use) float64 {
+	return 1 + max(u.Link*(demand.Link-1), u.Card*(demand.Card-1), 0)
+}
+
+func (p *Pricer) locate(n *ir.Node) (Collective, Placement) {
+	if !n.Transfers() {
+		return collectiveKinds[n.Op], p.placement(n.Attrs.Group)
+	}
+	farthest := Placement{Ranks: 2, Nodes: 1}
+	for _, peer := range slices.Concat(n.Attrs.To, n.Attrs.From) {
+		if other := peer.Of(p.rank); other != p.rank {
+			farthest.Nodes = max(farthest.Nodes, p.Place([]int{p.rank, other}).Nodes)
+		}
+	}
+	return SendRecv, farthest
+}
+
+func (p *Pricer) placement(group ir.Group) Placement {
+	i := slices.IndexFunc(p.groups, group.Equal)
+	if i < 0 {
+		i = len(p.groups)
+		p.groups, p.placements = append(p.groups, group), append(p.placements, p.Place(group.Members(p.rank)))
+	}
+	return p.placements[i]
+}
