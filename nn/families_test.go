@@ -90,4 +90,6 @@ func TestACapacityFactorSavesMemory(t *testing.T) {
 func TestExpertsMustDivide(t *testing.T) {
 	_, err := modelOf(t, smallLlama, smallMixture).Trace(nn.Step{Mesh: graph.Mesh{{Name: "ep", Size: 4}}, Batch: 4, Seq: 12})
 	require.ErrorContains(t, err, "6 experts do not divide among ep=4")
+	_, err = open(t, "tiny").Trace(nn.Step{Mesh: graph.Mesh{{Name: "ep", Size: 4}}, Batch: 4, Seq: 12})
+	require.ErrorContains(t, err, "the model has none")
 }

@@ -184,7 +184,9 @@ func (m *Model) trace(s Step, run func(n *Net, microBatches int, parts ...graph.
 			c.Layers, stages, chunks)
 	case c.ModelType == "gpt2" && seq > c.Positions:
 		return nil, fmt.Errorf("a sequence of %d is longer than the model's %d positions", seq, c.Positions)
-	case s.Mesh.Size(ep) > 1 && (c.Mixture.Experts == 0 || c.Mixture.Experts%int64(s.Mesh.Size(ep)) != 0):
+	case s.Mesh.Size(ep) > 1 && c.Mixture.Experts == 0:
+		return nil, fmt.Errorf("ep=%d spreads experts, and the model has none; use dp or fsdp", s.Mesh.Size(ep))
+	case s.Mesh.Size(ep) > 1 && c.Mixture.Experts%int64(s.Mesh.Size(ep)) != 0:
 		return nil, fmt.Errorf("the model's %d experts do not divide among ep=%d", c.Mixture.Experts, s.Mesh.Size(ep))
 	}
 	return graph.Trace(s.Mesh, func(b *graph.Builder) {

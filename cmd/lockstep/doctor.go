@@ -104,7 +104,9 @@ func (d *doctor) testLinks(ctx context.Context, backend lockstep.Backend) (err e
 	if err != nil {
 		return failed(err)
 	}
-	session, err := program.Open(ctx, lockstep.RunOptions{Backend: backend, Cluster: d.cluster, GPU: lockstep.GPUOptions{Share: d.shareGPU}})
+	session, err := program.Open(ctx, lockstep.RunOptions{
+		Backend: backend, Cluster: d.cluster, GPU: lockstep.GPUOptions{Share: d.shareGPU},
+	})
 	if err != nil {
 		return failed(err)
 	}

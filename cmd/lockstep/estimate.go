@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -44,6 +43,13 @@ func estimateCommand() *cobra.Command {
 		} else if budget.tokens > 0 && len(args) > 0 {
 			return errors.New("--tokens does not apply to a graph file, which does not say how many a step takes")
 		}
+		if *report != "" && *report == *timeline {
+			return errors.New("--report and --timeline name the same file")
+		}
+		inputs := flags.files(args)
+		if err := cmp.Or(checkOutput("timeline", *timeline, inputs), checkOutput("report", *report, inputs)); err != nil {
+			return err
+		}
 		traced, err := flags.trace(args, "bf16")
 		if err != nil {
 			return err
@@ -78,18 +84,6 @@ func estimateCommand() *cobra.Command {
 		return failed(err)
 	}
 	return cmd
-}
-
-// writeTo leaves a file as it was unless all its content is ready. An empty path asks for none.
-func writeTo(path string, write func(io.Writer) error) error {
-	if path == "" {
-		return nil
-	}
-	var content bytes.Buffer
-	if err := write(&content); err != nil {
-		return failed(err)
-	}
-	return os.WriteFile(path, content.Bytes(), 0o644)
 }
 
 func (j *jobFlags) title(args []string, p *lockstep.Program) string {

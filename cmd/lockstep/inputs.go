@@ -28,7 +28,7 @@ func (t *training) openInputs() (err error) {
 		}
 	}
 	if t.weights, err = t.model.OpenWeights(); err == nil && t.export != "" {
-		err = checkWritable("export", t.export)
+		err = checkExport(t.export, t.model)
 	}
 	if err != nil {
 		t.closeInputs()

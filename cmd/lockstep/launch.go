@@ -91,6 +91,9 @@ func settleNodes(n rendezvous.Nodes, given func(flag string) bool) (rendezvous.N
 }
 
 func masterAddress(text string) (string, error) {
+	if text == "" {
+		return "", errors.New("--master is needed: the job's first machine, as HOST or HOST:PORT")
+	}
 	host, port, err := net.SplitHostPort(text)
 	if err != nil {
 		host, port = strings.Trim(text, "[]"), cmp.Or(environment("MASTER_PORT"), rendezvous.DefaultPort)

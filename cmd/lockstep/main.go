@@ -1,4 +1,4 @@
-// Command lockstep traces, checks, estimates and trains distributed models.
+// Command lockstep traces, checks, estimates, plans and trains distributed models, and launches their ranks.
 package main
 
 import (

@@ -64,8 +64,8 @@ func (r *rateFlags) settle(steps int64) error {
 	switch {
 	case err != nil:
 		return err
-	case !(r.Peak >= 0) || math.IsInf(r.Peak, 0):
-		return fmt.Errorf("--lr is %v; it must be a number, and not negative", r.Peak)
+	case !(r.Peak >= 0 && r.Peak <= math.MaxFloat32):
+		return fmt.Errorf("--lr is %v; it must be a finite f32, and not negative", r.Peak)
 	case !(r.Min >= 0 && r.Min <= r.Peak):
 		return fmt.Errorf("--min-lr is %v; it must be from 0 to --lr", r.Min)
 	case r.Warmup < 0 || r.End < 0:

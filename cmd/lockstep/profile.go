@@ -54,7 +54,9 @@ func printProfile(w io.Writer, timings []lockstep.Timing) {
 		if k.Flops > 0 {
 			rate = fmt.Sprintf("%.0f TFLOP/s", k.Flops/seconds/1e12)
 		}
-		rows = append(rows, []string{units.Seconds(seconds), percent(seconds, total.Seconds()), fmt.Sprint(k.Times), rate, k.Op, k.Source, k.Shapes})
+		rows = append(rows, []string{
+			units.Seconds(seconds), percent(seconds, total.Seconds()), fmt.Sprint(k.Times), rate, k.Op, k.Source, k.Shapes,
+		})
 	}
 	fmt.Fprintf(w, "\nMeasured one by one: %s in %d launches\n", units.Seconds(total.Seconds()), launches)
 	printTable(w, "", rows...)

@@ -3,7 +3,6 @@ package main
 import (
 	"bytes"
 	"fmt"
-	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -23,6 +22,9 @@ func traceCommand() *cobra.Command {
 	after := cmd.Flags().String("after", "", "print the graph after this pass: "+strings.Join(lockstep.Passes(), ", "))
 	output := cmd.Flags().StringP("output", "o", "", "write to this file, which check and estimate read")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if err := checkOutput("output", *output, flags.files(args)); err != nil {
+			return err
+		}
 		traced, program, err := flags.compileOffline(cmd, args)
 		if err != nil {
 			return err
@@ -44,7 +46,7 @@ func traceCommand() *cobra.Command {
 		}
 		cmd.PrintErrln("fingerprint", program.Fingerprint())
 		if *output != "" {
-			return os.WriteFile(*output, text.Bytes(), 0o644)
+			return replaceFile(*output, text.Bytes())
 		}
 		if _, err := text.WriteTo(cmd.OutOrStdout()); err != nil {
 			return failed(fmt.Errorf("writing the graph: %w", err))

@@ -26,7 +26,11 @@ const (
 	defaultClip  = 1
 )
 
-var devices = map[string]lockstep.Backend{"cpu": lockstep.Host, "cuda": lockstep.CUDA}
+var (
+	devices       = map[string]lockstep.Backend{"cpu": lockstep.Host, "cuda": lockstep.CUDA}
+	deviceNames   = map[lockstep.Backend]string{lockstep.Host: "cpu", lockstep.CUDA: "cuda"}
+	defaultDTypes = map[lockstep.Backend]string{lockstep.Host: "f32", lockstep.CUDA: "bf16"}
+)
 
 // A training is one process's run of the train command.
 type training struct {
@@ -89,12 +93,11 @@ func trainCommand(args []string) *cobra.Command {
 }
 
 func (t *training) validate() error {
-	for flag, x := range map[string]float64{"weight-decay": t.decay, "clip": t.clip} {
-		if !(x >= 0) || math.IsInf(x, 0) && flag != "clip" {
-			return fmt.Errorf("--%s is %v; it must be a number, and not negative", flag, x)
-		}
-	}
 	switch {
+	case !(t.decay >= 0 && t.decay <= math.MaxFloat32):
+		return fmt.Errorf("--weight-decay is %v; it must be a finite f32, and not negative", t.decay)
+	case !(t.clip >= 0):
+		return fmt.Errorf("--clip is %v; it must be a number, and not negative", t.clip)
 	case t.dataSource == "":
 		return errors.New("--data is needed: a text file, a .bin of token ids, or random")
 	case t.steps < 0 || !t.cmd.Flags().Changed("steps"):
@@ -147,7 +150,10 @@ func (t *training) prepare(world int) (err error) {
 	if t.profile != "" && (t.backend != lockstep.CUDA || t.steps == 0) {
 		return errors.New("--profile needs a GPU and at least one step")
 	}
-	if t.job, err = t.flags.trace(nil, map[lockstep.Backend]string{lockstep.Host: "f32", lockstep.CUDA: "bf16"}[t.backend]); err != nil {
+	if err := checkOutput("profile", t.profile, append(t.flags.files(nil), t.dataSource, t.validation.source)); err != nil {
+		return err
+	}
+	if t.job, err = t.flags.trace(nil, defaultDTypes[t.backend]); err != nil {
 		return err
 	}
 	if ranks := t.step.Mesh.Ranks(); world > 0 && world != ranks {
@@ -203,7 +209,8 @@ func (t *training) runOptions() lockstep.RunOptions {
 	}
 	// Paths may differ between machines.
 	for name, given := range map[string]bool{
-		"--checkpoint": t.checkpoint != "", "--export": t.export != "", "--profile": t.profile != "", "the model's weights": t.weights != nil,
+		"--checkpoint": t.checkpoint != "", "--export": t.export != "", "--profile": t.profile != "",
+		"the model's weights": t.weights != nil,
 	} {
 		if given {
 			o.Settings[name] = "given"
@@ -229,8 +236,8 @@ func (t *training) train(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	t.say("Training %s parameters in %v on %s (%s), %s each, fingerprint %s", units.Count(float64(parameters)), t.step.Recipe.DType,
-		counted(t.step.Mesh.Ranks(), "rank"), map[lockstep.Backend]string{lockstep.Host: "cpu", lockstep.CUDA: "cuda"}[t.backend],
+	t.say("Training %s parameters in %v on %s (%s), %s each, fingerprint %s",
+		units.Count(float64(parameters)), t.step.Recipe.DType, counted(t.step.Mesh.Ranks(), "rank"), deviceNames[t.backend],
 		units.Bytes(t.peakMemory()), t.program.Fingerprint())
 	if t.weights != nil && t.data.IsText() && t.model.Vocabulary() > 256 {
 		t.say("warning: %s is read as a token for each byte, but the loaded weights expect their own tokenizer; "+

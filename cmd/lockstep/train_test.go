@@ -55,6 +55,7 @@ func TestTrainRefusesBadInput(t *testing.T) {
 		"--data":     {"--data", ""},
 		"--steps":    {"--steps", "-1"},
 		"--lr":       {"--lr", "nan"},
+		"finite f32": {"--lr", "1e300"},
 		"--device":   {"--device", "tpu"},
 		"absent.txt": {"--data", "absent.txt"},
 		"empty":      {"--data", fileHolding(t, "nothing.txt", "")},
