@@ -11,4 +11,8 @@
 //	err = session.Set("x", batch)
 //	err = session.Step(ctx)
 //	loss, err := session.GetFloat("loss")
+//
+// [Plan] searches for the fastest layout on a number of GPUs. To run on several GPUs or machines, start
+// a process for each rank and have it [Join] the others. [Session.Save] writes checkpoints that load
+// on any mesh.
 package lockstep

@@ -12,6 +12,9 @@
 // Or hold per-rank data, branch on [Builder.Coordinate], and call collectives such as
 // [Value.AllReduce] by hand.
 //
+// [Builder.Accumulate] loops over micro-batches, and [Builder.Pipeline] deals them through stages.
+// [Value.Attention] takes a sharded sequence, and [Value.Route] sends rows to experts on other ranks.
+//
 // Ops return values and no errors, so that formulas read as formulas. The first mistake ends the
 // trace, and [Trace] returns it with the caller's file and line. Dimensions count from 0, or from
 // the end when negative.

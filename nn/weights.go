@@ -194,7 +194,8 @@ func (w *Weights) Load(set func(name string, t tensor.Tensor) error) error {
 // Close closes the files.
 func (w *Weights) Close() error { return w.files.Close() }
 
-// ExportOrder names the parameters in the order in which Export asks for them.
+// ExportOrder names the parameters in the order in which Export asks for them. In a cluster, the
+// ranks that do not export collect them in this order.
 func (m *Model) ExportOrder() ([]string, error) {
 	tensors, err := m.fileTensors()
 	var names []string
@@ -207,7 +208,8 @@ func (m *Model) ExportOrder() ([]string, error) {
 }
 
 // Export writes config.json and f32 safetensors that transformers loads, asking get for one
-// parameter at a time. A failure leaves the folder's weights as they were.
+// parameter at a time. It replaces the folder's config and weights, whichever model's they are. A
+// failure leaves the weights as they were.
 func (m *Model) Export(folder string, get func(name string) (*tensor.Dense, error)) error {
 	tensors, err := m.fileTensors()
 	if err != nil {
