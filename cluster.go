@@ -97,7 +97,8 @@ func (o ClusterOptions) place() (p rendezvous.Place, err error) {
 	}
 	p = rendezvous.Place{Rank: o.Rank, Size: o.Size, LocalRank: o.LocalRank, Address: o.Address, Store: o.Store}
 	if o.Rank < 0 || o.Rank >= o.Size || o.LocalRank < 0 || o.Size > ir.MaxRanks {
-		return p, fmt.Errorf("there is no rank %d, local rank %d, in a job of %d; the limit is %d", o.Rank, o.LocalRank, o.Size, ir.MaxRanks)
+		return p, fmt.Errorf("there is no rank %d, local rank %d, in a job of %d; the limit is %d",
+			o.Rank, o.LocalRank, o.Size, ir.MaxRanks)
 	}
 	if _, _, err = net.SplitHostPort(o.Address); err != nil && o.Store != nil {
 		p.Address, err = net.JoinHostPort(o.Address, "0"), nil

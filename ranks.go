@@ -166,7 +166,8 @@ func (s *Session) cudaOptions(o RunOptions) (cuda.Options, error) {
 		}
 	case s.member != nil:
 		// The rank gets no timeout of its own: only the cluster can tell a slow peer from a stuck one.
-		options.Rank, options.Store, options.Job, options.OneMachine = o.Cluster.Rank(), s.channel, s.member.Life(), s.member.OneMachine()
+		options.Rank, options.Store = o.Cluster.Rank(), s.channel
+		options.Job, options.OneMachine = s.member.Life(), s.member.OneMachine()
 		// A scheduler may show each process only its own GPU. If instead ranks collide, Open finds out.
 		if _, gpus, err := LocalHardware(); err == nil && !o.GPU.Share && 0 <= options.Device && options.Device < gpus {
 			options.Device = (options.Device + o.Cluster.LocalRank()) % gpus

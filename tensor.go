@@ -253,7 +253,8 @@ func encodeFloats[T float32 | float64](d ir.DType, values []T) ([]byte, error) {
 }
 
 func encodeInts[T int | int64 | int32 | int16 | int8 | uint32 | uint16 | uint8](d ir.DType, values []T) ([]byte, error) {
-	if i := slices.IndexFunc(values, func(x T) bool { return int64(x) > math.MaxInt32 || int64(x) < math.MinInt32 }); i >= 0 && d == ir.I32 {
+	pastI32 := func(x T) bool { return int64(x) > math.MaxInt32 || int64(x) < math.MinInt32 }
+	if i := slices.IndexFunc(values, pastI32); i >= 0 && d == ir.I32 {
 		return nil, fmt.Errorf("i32 does not hold element %d, %d", i, values[i])
 	}
 	return element.Encode(d, values), nil

@@ -79,7 +79,8 @@ func readLlamaLike(f fields, defaults classDefaults) Config {
 // different constant, either choice could silently give the wrong model, so the key is required.
 func derivedSize(f fields, key string, derived, classDefault int64) int64 {
 	if f.absent(key) && classDefault != 0 && classDefault != derived {
-		f.fail(fmt.Errorf("the required key %s is missing: the other sizes imply %d, but transformers would assume %d", key, derived, classDefault))
+		f.fail(fmt.Errorf("the required key %s is missing: the other sizes imply %d, but transformers would assume %d",
+			key, derived, classDefault))
 	}
 	return f.sizeOr(key, derived)
 }

@@ -94,7 +94,8 @@ func width(values []*ir.Value, dim int) (sum int64) {
 }
 
 func (m *merger) concat(like *ir.Node, dim int, parts []*ir.Value) *ir.Value {
-	return m.add(like, onDemand, ir.Concat, ir.Attrs{Dim: dim}, localType(parts[0], resized(parts[0].Local, dim, width(parts, dim))), parts...)
+	t := localType(parts[0], resized(parts[0].Local, dim, width(parts, dim)))
+	return m.add(like, onDemand, ir.Concat, ir.Attrs{Dim: dim}, t, parts...)
 }
 
 // stack joins weights by rows, once for both passes.
@@ -108,7 +109,9 @@ func (m *merger) stack(like *ir.Node, weights []*ir.Value) *ir.Value {
 		known.Node.Section != like.Section && (known.Node.Section > like.Section || m.graph.Loops(known.Node.Section)) {
 		known = m.concat(like, 0, bases)
 		// No trip of a pipeline comes before the others, so what they can share is made ahead of them all.
-		if p := m.graph.Pipeline; p.Has(like.Section) && !slices.ContainsFunc(bases, func(w *ir.Value) bool { return p.Has(w.Node.Section) }) {
+		p := m.graph.Pipeline
+		madeInside := func(w *ir.Value) bool { return p.Has(w.Node.Section) }
+		if p.Has(like.Section) && !slices.ContainsFunc(bases, madeInside) {
 			known.Node.Context = ir.Context{Pos: like.Pos, Section: p.First - 1}
 		}
 		m.stacks[bases[0]] = known
@@ -143,16 +146,26 @@ func operands(nodes []*ir.Node, pick func(*ir.Node) *ir.Value) []*ir.Value {
 
 func result(n *ir.Node) *ir.Value { return n.Out[0] }
 
+// isSibling reports whether n is a product like first, of the same left factor, whose weights can be stacked.
+func (m *merger) isSibling(n, first *ir.Node) bool {
+	x := first.In[0]
+	if !m.mergeable(n) || n.In[0] != x || n.In[1] == x || !alike(n, first) {
+		return false
+	}
+	if n.Attrs.Addend || n.Attrs.Bias != first.Attrs.Bias || n.Out[0].Local[1]%8 != 0 {
+		return false
+	}
+	weight := flipped(n.In[1])
+	return weight != nil && m.stackable(weight) && (!n.Attrs.Bias || m.stackable(n.In[2]))
+}
+
 // mergeSiblings rewrites x·Aᵀ, x·Bᵀ, ... as slices of x·[A; B; ...]ᵀ.
 func (m *merger) mergeSiblings(first *ir.Node) {
 	if !m.mergeable(first) {
 		return
 	}
 	x := first.In[0]
-	siblings := slices.DeleteFunc(slices.Clone(m.users[x.ID]), func(n *ir.Node) bool {
-		return !m.mergeable(n) || n.In[0] != x || n.In[1] == x || !alike(n, first) || n.Attrs.Addend || n.Attrs.Bias != first.Attrs.Bias ||
-			flipped(n.In[1]) == nil || !m.stackable(flipped(n.In[1])) || n.Attrs.Bias && !m.stackable(n.In[2]) || n.Out[0].Local[1]%8 != 0
-	})
+	siblings := slices.DeleteFunc(slices.Clone(m.users[x.ID]), func(n *ir.Node) bool { return !m.isSibling(n, first) })
 	if len(siblings) < 2 || siblings[0] != first {
 		return
 	}
@@ -166,10 +179,12 @@ func (m *merger) mergeSiblings(first *ir.Node) {
 	if len(kept) == len(results) {
 		kept = nil
 	}
-	if 4*width(kept, 1) > total || slices.ContainsFunc(results, func(v *ir.Value) bool { return !m.readInPlace(v, []int64{total, 1}) }) {
+	needsCopy := func(v *ir.Value) bool { return !m.readInPlace(v, []int64{total, 1}) }
+	if 4*width(kept, 1) > total || slices.ContainsFunc(results, needsCopy) {
 		return
 	}
-	in := []*ir.Value{x, m.flip(first, m.stack(first, operands(siblings, func(n *ir.Node) *ir.Value { return flipped(n.In[1]) })))}
+	weights := operands(siblings, func(n *ir.Node) *ir.Value { return flipped(n.In[1]) })
+	in := []*ir.Value{x, m.flip(first, m.stack(first, weights))}
 	if first.Attrs.Bias {
 		in = append(in, m.stack(first, operands(siblings, func(n *ir.Node) *ir.Value { return n.In[2] })))
 	}
@@ -251,13 +266,17 @@ func (m *merger) otherReaders(terms []*ir.Node, total int64) (products, sums []*
 		}
 		ready = max(ready, part.Base().Node.ID)
 		for _, n := range m.readBy[part.Base().ID] {
+			// Each term gives one node to a list, and all the nodes of a list are alike.
+			comesNext := func(list []*ir.Node) bool {
+				return together(n, term) && len(list) == slices.Index(terms, term) && (len(list) == 0 || alike(n, list[0]))
+			}
 			switch {
 			case n == term:
-			case m.mergeable(n) && flipped(n.In[0]) == part && !n.Attrs.Bias && together(n, term) && len(products) == slices.Index(terms, term) &&
-				(len(products) == 0 || n.In[1] == products[0].In[1] && alike(n, products[0])):
+			case m.mergeable(n) && flipped(n.In[0]) == part && !n.Attrs.Bias && comesNext(products) &&
+				(len(products) == 0 || n.In[1] == products[0].In[1]):
 				products = append(products, n)
 			case n.Op == ir.Fold && n.In[0] == part && n.Attrs.Reducer == ir.Sum && slices.Equal(n.Attrs.Dims, []int{0}) &&
-				m.untouched(n) && together(n, term) && len(sums) == slices.Index(terms, term) && (len(sums) == 0 || alike(n, sums[0])):
+				m.untouched(n) && comesNext(sums):
 				sums = append(sums, n)
 			default:
 				return nil, nil, false

@@ -154,7 +154,8 @@ func checkCoverage(tensors map[string]tensorInfo, dataBytes int64) error {
 	var covered int64
 	for _, s := range spans {
 		if s.begin != covered {
-			return fmt.Errorf("bad header: tensor %.200q starts at %d, not %d, so it overlaps another or leaves a hole", s.name, s.begin, covered)
+			return fmt.Errorf("bad header: tensor %.200q starts at %d, not %d, so it overlaps another or leaves a hole",
+				s.name, s.begin, covered)
 		}
 		covered = s.end
 	}
