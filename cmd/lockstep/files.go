@@ -32,7 +32,7 @@ func checkOutput(flag, path string, inputs []string) error {
 	output, err := os.Stat(path)
 	if err != nil {
 		if _, err := os.Stat(filepath.Dir(path)); err != nil {
-			return fmt.Errorf("--%s: %w", flag, err)
+			return fmt.Errorf("--%s %s: %w", flag, path, err)
 		}
 		return nil
 	}
