@@ -26,12 +26,14 @@ type load struct {
 	// Bytes: of master weights; of all state; of all that stays through the passes; and of what one
 	// micro-batch keeps for its backward pass.
 	weights, state, static, kept float64
+	// piled is the most bytes of gradients at once, beyond those that stay through the passes.
+	piled float64
 }
 
 func (a load) plus(times float64, b load) load {
 	return load{
 		a.seconds + times*b.seconds, a.update + times*b.update, a.weights + times*b.weights,
-		a.state + times*b.state, a.static + times*b.static, a.kept + times*b.kept,
+		a.state + times*b.state, a.static + times*b.static, a.kept + times*b.kept, a.piled + times*b.piled,
 	}
 }
 
@@ -71,8 +73,8 @@ func (p *Problem) sample(l Layout, batch int, mode passes.Mode) (s sample, nodes
 	}
 	last := len(loads) - 1
 	if added := loads[last].plus(-1, loads[0]); added.seconds > 0 {
-		// The peak may lie elsewhere than at the turn, such as where all gradients wait to be reduced.
-		added.static = max(added.static, peaks[last]-peaks[0]-added.kept)
+		// The whole model's peak may lie elsewhere than at the turn.
+		added.static = max(added.static, peaks[last]-peaks[0]-added.kept, added.static+added.piled-added.kept)
 		s.layer = load{}.plus(1/float64(depths[last]-depths[0]), added)
 	} else { // the depth makes no difference, so the sample is the whole model
 		s.layer, depths[last] = load{}.plus(1/float64(p.Layers), loads[last]), p.Layers
@@ -110,6 +112,15 @@ func (p *Problem) weigh(job *ir.Job, mode passes.Mode) (total load, peak float64
 	if err != nil {
 		return total, 0, err
 	}
+	usage, err := program.Usage(g)
+	if err != nil {
+		return total, 0, err
+	}
+	var gradients int64
+	for _, live := range usage.Live {
+		gradients = max(gradients, live[lower.Gradient])
+	}
+	total.piled += float64(gradients)
 	alone := &ir.Job{Mesh: job.Mesh, Programs: []*ir.Graph{g}}
 	total.seconds = simulate.Plan(&lower.Plan{Job: alone, Programs: []*lower.Program{program}}, p.Target)[0].Seconds
 	return total, peak, nil
@@ -139,6 +150,8 @@ func atTurn(g *ir.Graph, roles []lower.Role) (total load) {
 			case n.ID >= turn || !needed[v.ID]:
 			case roles[v.ID] == lower.Activation:
 				total.kept += bytes
+			case roles[v.ID] == lower.Gradient:
+				total.static, total.piled = total.static+bytes, total.piled-bytes
 			default:
 				total.static += bytes
 			}
