@@ -118,6 +118,9 @@ func (r *logReader) read(line string) (err error) {
 }
 
 func (r *logReader) readRow(fields []string) error {
+	if r.columns == nil && len(fields) > 8 && typeBytes[fields[2]] > 0 {
+		return errors.New(`this timing has no "# size count type" header above it`)
+	}
 	// The last column may have a message of NCCL's stuck to it.
 	if r.columns == nil || len(fields) < len(r.columns) || typeBytes[r.text(fields, "type")] == 0 {
 		return nil

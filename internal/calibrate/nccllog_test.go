@@ -78,15 +78,16 @@ func TestParseLogTellsTheCollectiveFromItsNumbers(t *testing.T) {
 func TestParseLogNamesWhatItRefuses(t *testing.T) {
 	const row = "4096 1024 float sum -1 9 200.00 350.00 0 9 200.00 350.00 0\n"
 	for want, text := range map[string]string{
-		"no nccl-tests timings":     row,
-		`line 2: "9,5" is not`:      header + strings.Replace(row, " 9 ", " 9,5 ", 1),
-		`line 2: "NaN" is not`:      header + strings.Replace(row, " 9 ", " NaN ", 1),
-		"wrong values":              header + strings.Replace(row, " 0 ", " 12 ", 1),
-		"lists 2 devices":           devices(1, 2) + header + row,
-		`keep its "Using devices"`:  header + "8 2 float sum -1 9 0.00 0.00 0 9 0.00 0.00 0",
-		"training has no use for":   "# Collective test starting: hypercube_perf\n" + header + row,
-		"more than 20000 timings":   header + strings.Repeat(row, maxLogRows+1),
-		"no run on two ranks or mo": devices(1, 1) + header + "4096 1024 float sum -1 9 200.00 0.00 0 9 200.00 0.00 0",
+		"no nccl-tests timings":      header,
+		"line 1: this timing has no": row,
+		`line 2: "9,5" is not`:       header + strings.Replace(row, " 9 ", " 9,5 ", 1),
+		`line 2: "NaN" is not`:       header + strings.Replace(row, " 9 ", " NaN ", 1),
+		"wrong values":               header + strings.Replace(row, " 0 ", " 12 ", 1),
+		"lists 2 devices":            devices(1, 2) + header + row,
+		`keep its "Using devices"`:   header + "8 2 float sum -1 9 0.00 0.00 0 9 0.00 0.00 0",
+		"training has no use for":    "# Collective test starting: hypercube_perf\n" + header + row,
+		"more than 20000 timings":    header + strings.Repeat(row, maxLogRows+1),
+		"no run on two ranks or mo":  devices(1, 1) + header + "4096 1024 float sum -1 9 200.00 0.00 0 9 200.00 0.00 0",
 	} {
 		_, err := ParseLog(text)
 		assert.ErrorContains(t, err, want)
