@@ -75,11 +75,13 @@ func (b *build) fit(config passes.Config) error {
 		}
 		return peaks[rung] - b.MemoryLimit
 	}
-	for rung, top := 0, len(ladder)-1; ; rung++ {
-		// What the last attempt needed beyond its live memory, the next will need too.
+	for rung, top, misses := 0, len(ladder)-1, 0; ; rung, misses = rung+1, misses+1 {
+		// What the last attempt needed beyond its live memory, the next will need too. It varies from rung
+		// to rung, so each further miss leaves more room.
 		var overhead int64
 		if b.best != nil {
 			overhead = b.best.program.ArenaBytes - b.MemoryLimit - excess(rung-1)
+			overhead += overhead * int64(misses-1) / 2
 		}
 		if rung < top && excess(rung)+overhead > 0 {
 			rung = firstWithin(rung, top, func(rung int) int64 { return excess(rung) + overhead })

@@ -132,25 +132,35 @@ func (m *memory) newPermanent(n *ir.Node, v *ir.Value) *buffer {
 	return b
 }
 
+// heldLaunches is how far a collective may fall behind its schedule before compute waits for its memory.
+const heldLaunches = 8
+
 // findBusySpells finds how long each node's memory is held. A launch on a side stream holds its
 // operands until the compute stream waits for it anyway: to reuse them sooner would take an event,
-// and serialise what the schedule meant to overlap.
+// and serialise what the schedule meant to overlap. Where no such wait comes, as for the gradients that
+// start a loop's sums, an inserted collective holds them until several later ones are under way.
 func (m *memory) findBusySpells(streamOf []int) {
 	g := m.graph
 	m.busyUntil = make([]int, len(g.Nodes))
 	awaited := slices.Repeat([]int{len(g.Nodes)}, g.Values) // where compute first depends on a value
 	streamAwaited := slices.Repeat([]int{len(g.Nodes)}, MaxStreams)
+	later, nextCompute := make([][]int, MaxStreams), len(g.Nodes) // by stream, the compute that follows each launch
 	for _, n := range slices.Backward(g.Nodes) {
 		if !n.Launches() {
 			continue
 		}
-		at := n.ID
-		if m.busyUntil[n.ID] = n.ID; streamOf[n.ID] != ComputeStream {
-			at = min(streamAwaited[streamOf[n.ID]], m.sectionEnd[n.Section]+1)
+		at, stream := n.ID, streamOf[n.ID]
+		if m.busyUntil[n.ID] = n.ID; stream == ComputeStream {
+			nextCompute = n.ID
+		} else {
+			at = min(streamAwaited[stream], m.sectionEnd[n.Section]+1)
 			for _, v := range n.Out {
 				at = min(at, awaited[v.ID])
 			}
-			streamAwaited[streamOf[n.ID]], m.busyUntil[n.ID] = at, at-1
+			streamAwaited[stream], m.busyUntil[n.ID] = at, at-1
+			if later[stream] = append(later[stream], nextCompute); n.Why != "" && len(later[stream]) > heldLaunches {
+				m.busyUntil[n.ID] = min(at-1, later[stream][len(later[stream])-1-heldLaunches])
+			}
 		}
 		for _, v := range n.In {
 			awaited[v.Base().ID] = min(awaited[v.Base().ID], at)
