@@ -6,5 +6,6 @@
 //
 //	CGO_CFLAGS=-I$CUDA/include CGO_LDFLAGS=-L$CUDA/lib64/stubs go build -tags cuda
 //
-// A binary that imports gorgonia.org/cu exits at start on a machine with no GPU.
+// A binary that imports gorgonia.org/cu exits at start on a machine with no GPU. One that also imports
+// gorgonia.org/gorgonia, which reads the same tag, needs the headers of cuBLAS and cuDNN too.
 package cu
