@@ -10,9 +10,9 @@ import "slices"
 // A Value is one result of a node.
 type Value struct {
 	ID    int // dense within a graph; see Graph.Renumber
-	Type  Type
-	Local []int64 // the shape that each rank holds
 	Node  *Node
+	Local []int64 // the shape that each rank holds
+	Type  Type
 }
 
 // Elements is the number of elements that each rank holds.
@@ -45,13 +45,13 @@ func (s Stage) String() string { return stageNames[s] }
 
 // A Context is what a node inherits from the place where it was traced.
 type Context struct {
-	Pos       string // the user's file and line
-	Layer     string // the unit of recomputation; empty outside any
-	Stream    string // the stream that the node is pinned to; empty lets lowering choose
-	Section   int    // index into Graph.Repeats
-	Trip      int    // which traced copy of a loop body, from 1; 0 outside loops
+	Section   int // index into Graph.Repeats
+	Trip      int // which traced copy of a loop body, from 1; 0 outside loops
 	Stage     Stage
-	Transient bool // made again for the backward pass, never kept for it
+	Transient bool   // made again for the backward pass, never kept for it
+	Stream    string // the stream that the node is pinned to; empty lets lowering choose
+	Layer     string // the unit of recomputation; empty outside any
+	Pos       string // the user's file and line
 }
 
 // ComputeStream names the stream on which a step begins and ends.
@@ -60,17 +60,17 @@ const ComputeStream = "compute"
 // AttentionCore ends the Layer of the nodes that make up attention itself, when it is not one op.
 const AttentionCore = "/attention"
 
-// A Node applies an op to values.
+// A Node applies an op to values. Passes are bound by cache misses, so what they all read comes first.
 type Node struct {
 	ID      int // position in Graph.Nodes; see Graph.Renumber
 	Op      *Op
-	Attrs   Attrs
 	In, Out []*Value
-	Context
-	Why string // for an inserted collective, the layout change that caused it
 	// Effect marks communication whose peers may run other code. No pass drops, repeats, merges
 	// or reorders it.
 	Effect bool
+	Context
+	Why   string // for an inserted collective, the layout change that caused it
+	Attrs Attrs
 }
 
 // NewNode returns a node with fresh results of the given types, in no graph yet.
@@ -115,19 +115,28 @@ func (g *Graph) Renumber() {
 	}
 }
 
-// Clone returns a copy that passes may change freely.
+// Clone returns a copy that passes may change freely. Its nodes lie in order, in a few allocations.
 func (g *Graph) Clone() *Graph {
 	c := &Graph{Mesh: g.Mesh, Nodes: make([]*Node, len(g.Nodes)), Repeats: g.Repeats, Values: g.Values, Pipeline: g.Pipeline}
-	copies := make([]*Value, g.Values)
+	edges := 0
+	for _, n := range g.Nodes {
+		edges += len(n.In) + len(n.Out)
+	}
+	nodes, values, lists := make([]Node, len(g.Nodes)), make([]Value, g.Values), make([]*Value, 0, edges)
+	copies := func(of []*Value) []*Value {
+		start := len(lists)
+		for _, v := range of {
+			lists = append(lists, &values[v.ID])
+		}
+		return slices.Clip(lists[start:])
+	}
 	for i, n := range g.Nodes {
-		m := n.Copy()
-		for j, v := range m.In {
-			m.In[j] = copies[v.ID]
+		m := &nodes[i]
+		*m, c.Nodes[i] = *n, m
+		m.In, m.Out = copies(n.In), copies(n.Out)
+		for _, v := range n.Out {
+			values[v.ID] = Value{ID: v.ID, Node: m, Local: v.Local, Type: v.Type}
 		}
-		for _, v := range m.Out {
-			copies[v.ID] = v
-		}
-		c.Nodes[i] = m
 	}
 	return c
 }

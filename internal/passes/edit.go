@@ -58,8 +58,15 @@ func localType(like *ir.Value, shape []int64) ir.Type {
 // reorder sorts each section by keys, which are indexed by node ID. A node whose result is needed
 // before its turn is pulled forward.
 func reorder(g *ir.Graph, keys []int) {
-	sorted := slices.Clone(g.Nodes)
-	slices.SortStableFunc(sorted, func(a, b *ir.Node) int { return cmp.Or(a.Section-b.Section, cmp.Compare(keys[a.ID], keys[b.ID])) })
+	type turn struct {
+		section, key int
+		node         *ir.Node
+	}
+	turns := make([]turn, len(g.Nodes))
+	for i, n := range g.Nodes {
+		turns[i] = turn{n.Section, keys[n.ID], n}
+	}
+	slices.SortStableFunc(turns, func(a, b turn) int { return cmp.Or(a.section-b.section, cmp.Compare(a.key, b.key)) })
 	placed, nodes := make([]bool, len(g.Nodes)), g.Nodes[:0]
 	var place func(n *ir.Node)
 	place = func(n *ir.Node) {
@@ -71,19 +78,22 @@ func reorder(g *ir.Graph, keys []int) {
 			nodes = append(nodes, n)
 		}
 	}
-	for _, n := range sorted {
-		place(n)
+	for _, t := range turns {
+		place(t.node)
 	}
 	g.Renumber()
 }
 
 // readers lists, by the ID of a base value, the nodes other than views that read it, each once.
 func readers(g *ir.Graph) [][]*ir.Node {
-	all := make([][]*ir.Node, g.Values)
+	const usual = 2 // readers of a value, for which one allocation serves all the lists
+	all, pool := make([][]*ir.Node, g.Values), make([]*ir.Node, usual*g.Values)
 	for _, n := range g.Nodes {
-		for _, v := range n.In {
-			id := v.Base().ID
-			if n.Op.Class != ir.View && (len(all[id]) == 0 || all[id][len(all[id])-1] != n) {
+		for i := 0; n.Op.Class != ir.View && i < len(n.In); i++ {
+			switch id := n.In[i].Base().ID; {
+			case all[id] == nil:
+				all[id] = append(pool[usual*id:usual*id:usual*(id+1)], n)
+			case all[id][len(all[id])-1] != n:
 				all[id] = append(all[id], n)
 			}
 		}
