@@ -198,7 +198,7 @@ func requireUndisturbed(t *rapid.T, g *ir.Graph, p *lower.Program) {
 		isCopy := n.ID >= len(g.Nodes) || g.Nodes[n.ID] != n // one that lowering made
 		for i := 0; !isCopy && i < len(in.In); i++ {
 			eachElement(in.In[i], func(at int64) {
-				if !serves(holds[at], n.In[i]) && (n.Op != ir.Accumulate || holds[at] != n.Out[0]) {
+				if !serves(holds[at], n.In[i]) && (!n.Accumulates() || holds[at] != n.Out[0]) {
 					t.Fatalf("operand %d of %s at %s was overwritten", i, n.Op.Name, n.Pos)
 				}
 			})

@@ -36,6 +36,7 @@ var (
 	attrNormal   = &attribute{"normal", func(a *Attrs) any { return &a.Normal }}
 	attrBias     = &attribute{"bias", func(a *Attrs) any { return &a.Bias }}
 	attrAddend   = &attribute{"addend", func(a *Attrs) any { return &a.Addend }}
+	attrRunning  = &attribute{"running", func(a *Attrs) any { return &a.Running }}
 	attrBody     = &attribute{"body", func(a *Attrs) any { return &a.Body }}
 )
 

@@ -122,7 +122,7 @@ func (t *tape) back(n *Node) {
 	switch {
 	case n.Op.Grad == nil && n.Op.Custom != nil:
 		b.Fail("%s: the op has no gradient; supply Gradient where it is registered", n.Op.Name)
-	case n.Op == Accumulate:
+	case n.Accumulates():
 		b.Fail("there is no gradient through a loop; take the gradient inside its body")
 	case n.Op.Grad == nil:
 		b.Fail("%s: the op has no gradient", n.Op.Name)

@@ -18,6 +18,20 @@ func init() {
 		}}
 }
 
+// Accumulates reports whether a node adds to a loop's sum, which its result then replaces.
+func (n *Node) Accumulates() bool { return n.Op == Accumulate || n.Attrs.Running }
+
+// SumOperand is which operand that sum is, or -1.
+func (n *Node) SumOperand() int {
+	switch {
+	case n.Op == Accumulate:
+		return 0
+	case n.Attrs.Running:
+		return len(n.In) - 1
+	}
+	return -1
+}
+
 type loopState struct {
 	index *Value // the trip number while a loop body is being traced
 	trips int    // bodies traced so far

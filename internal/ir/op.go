@@ -78,6 +78,7 @@ type Attrs struct {
 	Normal    bool
 	Bias      bool // the operand after the op's own is a vector added to each row
 	Addend    bool // the last operand is added to the first result
+	Running   bool // the addend is a loop's sum, as that of Accumulate is
 	Body      *Region
 }
 

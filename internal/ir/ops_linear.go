@@ -17,7 +17,7 @@ var (
 )
 
 func init() {
-	MatMul.Def = Def{Operands: [2]int{2, 4}, Attrs: attrs(attrDType, attrBias, attrAddend), Overwrites: overwritesAddend,
+	MatMul.Def = Def{Operands: [2]int{2, 4}, Attrs: attrs(attrDType, attrBias, attrAddend, attrRunning), Overwrites: overwritesAddend,
 		Meta: matMulMeta,
 		Grad: func(b *Builder, n *Node, dOut []*Value, wanted []bool) []*Value {
 			x, w, dy := n.In[0], n.In[1], b.Cast(dOut[0], n.In[0].Type.DType)
@@ -62,7 +62,7 @@ func init() {
 		},
 		Bytes: func(n *Node) float64 { return 2 * float64(n.Out[0].Bytes()) }}
 
-	Scatter.Def = Def{Operands: [2]int{2, 3}, Attrs: attrs(attrAddend), Declared: true, Overwrites: overwritesAddend,
+	Scatter.Def = Def{Operands: [2]int{2, 3}, Attrs: attrs(attrAddend, attrRunning), Declared: true, Overwrites: overwritesAddend,
 		Meta: func(s *Signature) {
 			t := s.Declared[0]
 			s.requireIndex(0)

@@ -80,9 +80,9 @@ func (g *Graph) reachable(v *Value, section int) bool {
 	if from := v.Node.Section; from == section || !g.Loops(from) {
 		return true
 	} else if g.Pipeline.Has(from) && g.Pipeline.Has(section) {
-		return v.Base().Node.Op != Accumulate
+		return !v.Base().Node.Accumulates()
 	}
-	return v.Node.Op == Accumulate
+	return v.Node.Accumulates()
 }
 
 // EachCall visits what a step runs, in order: some sections, a number of times.

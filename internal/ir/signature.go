@@ -127,6 +127,7 @@ func (s *Signature) addend(own int) {
 		own++
 	}
 	s.require(len(s.In) == own, "it takes %d operands", own)
+	s.require(s.Attrs.Addend || !s.Attrs.Running, "a running sum needs an addend")
 	if s.Attrs.Addend {
 		s.requireDType(s.results[0].dtype, own-1)
 		s.operand(own-1, s.results[0].factors...)

@@ -103,7 +103,7 @@ func (v *Value) WritesInto(strides []int64) ([]int64, bool) {
 	base := v.Base()
 	own, ok := reshapeStrides(v.Local, strides, base.Local)
 	switch n := base.Node; {
-	case !ok || !n.Launches() || n.Op == Accumulate || n.Op == Concat:
+	case !ok || !n.Launches() || n.Accumulates() || n.Op == Concat:
 		return nil, false
 	case n.Op == Rotary || n.Op == AttentionGrad:
 		_, ok = Pitch(base.Local, own)

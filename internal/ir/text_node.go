@@ -161,7 +161,7 @@ func (op *Op) attributeNames() string {
 
 // apply adds the line's node, with any others that it calls for, and returns its results.
 func (p *parser) apply(l *nodeLine) []*Value {
-	if l.op == Accumulate {
+	if l.op == Accumulate || l.attrs.Running {
 		p.checkAccumulate(l)
 	}
 	b, op, typed := p.b, l.op, len(l.types) > 0
@@ -190,12 +190,22 @@ func (p *parser) apply(l *nodeLine) []*Value {
 }
 
 func (p *parser) checkAccumulate(l *nodeLine) {
+	sum, which := 0, "first"
+	if l.attrs.Running {
+		sum, which = len(l.in)-1, "last"
+	}
+	inLoop := func(section int) bool {
+		return section == p.b.Section || p.piped != nil && p.b.graph.Pipeline.Has(section)
+	}
 	switch {
 	case !p.inRepeat:
-		p.fail("accumulate: it must stand inside a repeat")
-	case len(l.in) > 0 && (l.in[0].Node.Section == p.b.Section || p.piped != nil && p.b.graph.Pipeline.Has(l.in[0].Node.Section)):
-		p.fail("accumulate: its first operand, the sum, must come from before the repeat")
-	case !p.b.graph.Loops(p.b.Section):
+		p.fail("%s: it must stand inside a repeat", l.op.Name)
+	case len(l.in) > 0 && inLoop(l.in[sum].Node.Section):
+		p.fail("%s: its %s operand, the sum, must come from before the repeat", l.op.Name, which)
+	case p.b.graph.Loops(p.b.Section):
+	case l.attrs.Running:
+		l.attrs.Running = false
+	default:
 		l.op = Add
 	}
 }

@@ -118,7 +118,7 @@ func (d *digest) attrs(a *ir.Attrs) {
 	numbers(d, a.Dims...)
 	d.floats(a.Scale, a.Eps, a.Mean, a.Std)
 	d.floats(a.Values...)
-	for i, flag := range []bool{a.Causal, a.Centered, a.Inverse, a.Normal, a.Bias, a.Addend} {
+	for i, flag := range []bool{a.Causal, a.Centered, a.Inverse, a.Normal, a.Bias, a.Addend, a.Running} {
 		if flag {
 			numbers(d, i)
 		}

@@ -179,7 +179,7 @@ func (m *memory) houseSink(sink *ir.Node) {
 		fail(sink, "state must be copied before it is handed on")
 	}
 	writer := base.Node
-	direct := m.bufferOf[base.ID] == nil && writer.Op != ir.Accumulate && m.isWhole(x)
+	direct := m.bufferOf[base.ID] == nil && !writer.Accumulates() && m.isWhole(x)
 	if old := home.Value; direct && sink.Op == ir.Update {
 		reader := m.lastReader[old.ID]
 		direct = reader == nil || reader.ID < writer.ID || reader == writer && m.mayOverwrite(writer, base, old)
@@ -217,9 +217,9 @@ func (m *memory) houseResults(n *ir.Node) {
 			base := v.Base()
 			b := m.bufferOf[base.ID]
 			// What comes from before a loop is read again on the next trip, unless it is the loop's sum.
-			dies := !repeats || base.Node.Section == n.Section && base.Node.Op != ir.Accumulate
-			if n.Op == ir.Accumulate {
-				dies = v == n.In[0]
+			dies := !repeats || base.Node.Section == n.Section && !base.Node.Accumulates()
+			if n.Accumulates() {
+				dies = v == n.In[n.SumOperand()]
 			} else if m.graph.Carries(v, n.Section) {
 				// The sections of a pipeline do not run in the order of their nodes.
 				dies = !slices.ContainsFunc(b.sections, func(s int) bool { return s != n.Section && s != base.Node.Section })
@@ -230,7 +230,7 @@ func (m *memory) houseResults(n *ir.Node) {
 			}
 		}
 		if m.bufferOf[out.ID] == nil {
-			if n.Op == ir.Accumulate {
+			if n.Accumulates() {
 				fail(n, "the sum must be a copy that nothing else reads")
 			}
 			m.bufferOf[out.ID] = m.newBuffer(n, out, out.Bytes())

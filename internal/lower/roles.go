@@ -54,7 +54,7 @@ func Roles(g *ir.Graph) []Role {
 				roles[v.ID] = Optimizer
 			case n.Op.Class == ir.View:
 				roles[v.ID] = roles[n.In[0].ID]
-			case !passedOn[v.ID] && (n.Stage == ir.Backward || from[Gradient] || n.Op == ir.Accumulate):
+			case !passedOn[v.ID] && (n.Stage == ir.Backward || from[Gradient] || n.Accumulates()):
 				roles[v.ID] = Gradient
 			case data || from[Activation]:
 				roles[v.ID] = Activation
@@ -67,8 +67,8 @@ func Roles(g *ir.Graph) []Role {
 	}
 	// A sum lies where the zeros that began it did.
 	for _, n := range slices.Backward(g.Nodes) {
-		if n.Op == ir.Accumulate {
-			roles[n.In[0].Base().ID] = roles[n.Out[0].ID]
+		if n.Accumulates() {
+			roles[n.In[n.SumOperand()].Base().ID] = roles[n.Out[0].ID]
 		}
 	}
 	return roles

@@ -55,21 +55,22 @@ func ownSums(g *ir.Graph) {
 			before = g.Pipeline.First - 1
 		}
 		for _, n := range members {
-			if n.Op != ir.Accumulate {
+			if !n.Accumulates() {
 				continue
 			}
-			sum := n.In[0]
+			at := n.SumOperand()
+			sum := n.In[at]
 			for sum.Node.Op == ir.Relabel {
 				sum = sum.Node.In[0]
 			}
+			readTwice := slices.ContainsFunc(slices.Concat(n.In[:at], n.In[at+1:]), func(v *ir.Value) bool { return v.Base() == sum })
 			// A concatenation shares its memory with its parts.
-			if sum.Node.Launches() && sum.Node.Op != ir.Accumulate && sum.Node.Op != ir.Concat &&
-				len(readBy[sum.ID]) == 1 && n.In[1].Base() != sum {
+			if sum.Node.Launches() && !sum.Node.Accumulates() && sum.Node.Op != ir.Concat && len(readBy[sum.ID]) == 1 && !readTwice {
 				continue
 			}
 			context := ir.Context{Pos: n.Pos, Section: before}
-			copied := ir.NewNode(ir.Cast, ir.Attrs{DType: sum.Type.DType}, context, []*ir.Value{n.In[0]}, n.In[0].Type)
-			copies, n.In[0] = append(copies, copied), copied.Out[0]
+			copied := ir.NewNode(ir.Cast, ir.Attrs{DType: sum.Type.DType}, context, []*ir.Value{n.In[at]}, n.In[at].Type)
+			copies, n.In[at] = append(copies, copied), copied.Out[0]
 		}
 		if copies != nil {
 			sections[before] = slices.Concat(sections[before], copies)

@@ -21,7 +21,7 @@ func mergeCommon(g *ir.Graph, _ *Config) {
 	seen := map[likeness][]*ir.Node{}
 	edit(g, func(e *editor, n *ir.Node) bool {
 		constant := n.Op == ir.Const || n.Op == ir.Key
-		if !constant && (n.Effect || n.Transient || n.Op == ir.Accumulate || n.Op.Class == ir.Leaf || n.Op.Class == ir.Sink) {
+		if !constant && (n.Effect || n.Transient || n.Accumulates() || n.Op.Class == ir.Leaf || n.Op.Class == ir.Sink) {
 			return true
 		}
 		key := likeness{op: n.Op, number: n.Attrs.Salt + uint64(n.Attrs.Start)}

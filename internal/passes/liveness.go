@@ -38,7 +38,7 @@ func newLiveness(g *ir.Graph) *liveness {
 				fallthrough
 			case n.Op == ir.Update: // written straight into the named tensor
 				l.bytes[base.ID] = 0
-			case g.Loops(n.Section) && base.Node.Section != n.Section && (n.Op != ir.Accumulate || i > 0):
+			case g.Loops(n.Section) && base.Node.Section != n.Section && i != n.SumOperand():
 				l.dies[base.ID] = loopEnd[n.Section]
 			}
 		}

@@ -61,7 +61,8 @@ func (m *merger) untouched(n *ir.Node) bool {
 // mergeable reports whether n is a product of 16-bit matrices. Others gain little, and their
 // weights are used where they are stored.
 func (m *merger) mergeable(n *ir.Node) bool {
-	return n.Op == ir.MatMul && m.untouched(n) && n.Stream == "" && len(n.In[0].Local) == 2 && n.In[0].Type.DType.Size() == 2
+	return n.Op == ir.MatMul && !n.Accumulates() && m.untouched(n) && n.Stream == "" &&
+		len(n.In[0].Local) == 2 && n.In[0].Type.DType.Size() == 2
 }
 
 func alike(n, m *ir.Node) bool {

@@ -88,7 +88,7 @@ func droppedValues(g *ir.Graph, r Recompute) []bool {
 	}
 	layer, matMuls := "", 0
 	for _, n := range g.Nodes {
-		if n.Stage != ir.Forward || !n.Launches() || n.Effect || n.Op == ir.Accumulate || readsRunningSum(g, n) {
+		if n.Stage != ir.Forward || !n.Launches() || n.Effect || n.Accumulates() || readsRunningSum(g, n) {
 			continue
 		}
 		if unit(n) != layer {
@@ -123,7 +123,7 @@ func multiplies(n *ir.Node) bool { return n.Op == ir.MatMul || n.Op == ir.Groupe
 // readsRunningSum reports whether a node reads a pipeline's sum, which has moved on by the backward pass.
 func readsRunningSum(g *ir.Graph, n *ir.Node) bool {
 	return g.Pipeline.Has(n.Section) && slices.ContainsFunc(n.In, func(v *ir.Value) bool {
-		return v.Base().Node.Op == ir.Accumulate && v.Base().Node.Section == n.Section
+		return v.Base().Node.Accumulates() && v.Base().Node.Section == n.Section
 	})
 }
 

@@ -84,7 +84,7 @@ func (s *splitter) partners(n *ir.Node) (matMuls []*ir.Node, length int64) {
 		if m := v.Node; m.Op == ir.Relabel {
 			v = m.In[0]
 			continue
-		} else if m.Op != ir.MatMul {
+		} else if m.Op != ir.MatMul || m.Accumulates() {
 			break
 		} else if matMuls, v = append(matMuls, m), m.In[len(m.In)-1]; !m.Attrs.Addend {
 			break
