@@ -60,6 +60,11 @@ func (b *Builder) Loop(count int64, body func(index *Value) []*Value) []*Value {
 			b.Fail("accumulate: the body returned %d values, then %d", len(sums), len(terms))
 		}
 		for i := 0; add != nil && i < len(terms); i++ {
+			// Once a body has asked for a coordinate, its gradients can be partial where the first trip's were not.
+			if t := terms[i].Type; add == Accumulate {
+				t.Partial = t.Partial.Intersect(sums[i].Type.Partial)
+				terms[i] = b.reshard(terms[i], t, "the sum of the earlier trips needs")
+			}
 			terms[i] = b.Apply(add, Attrs{}, sums[i], terms[i])
 		}
 		sums, b.loop.index, b.Trip = terms, nil, 0

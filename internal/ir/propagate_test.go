@@ -98,6 +98,15 @@ func TestLoopTracesItsBodyAtMostThreeTimes(t *testing.T) {
 	}
 }
 
+func TestLoopReducesATermThatIsMorePartialThanItsSum(t *testing.T) {
+	_, err := traceSketch(twoByThree, func(s *sketch) {
+		terms := []*ir.Value{s.on("", ""), s.partial(), s.partial()}
+		sum := s.Loop(5, func(*ir.Value) []*ir.Value { return []*ir.Value{terms[s.Trip-1]} })[0]
+		assert.Empty(t, sum.Type.Partial)
+	})
+	require.NoError(t, err)
+}
+
 func TestTraceKeepsOneProgramForEachBranch(t *testing.T) {
 	traced := 0
 	job, err := traceSketch(twoByThree, func(s *sketch) {

@@ -50,8 +50,12 @@ type scanner struct {
 // stays on the last line and reports false.
 func (s *scanner) nextLine() bool {
 	for s.rest != "" {
-		s.line, s.rest, _ = strings.Cut(s.rest, "\n")
-		s.line, s.at = strings.TrimSuffix(s.line, "\r"), 0
+		end := strings.IndexAny(s.rest, "\r\n")
+		if end < 0 {
+			end = len(s.rest)
+		}
+		s.line, s.at = s.rest[:end], 0
+		s.rest = strings.TrimPrefix(strings.TrimPrefix(s.rest[end:], "\r"), "\n")
 		s.number++
 		s.requireUTF8()
 		if !s.atEnd() {

@@ -74,7 +74,9 @@ func TestTextVersion1StillOpens(t *testing.T) {
 	assert.Equal(t, Context{Pos: "train.go:12", Layer: "block.0", Stream: "side", Transient: true}, g.Nodes[2].Context)
 	assert.Equal(t, Context{Pos: "train.go:17", Section: 1, Trip: 2, Stage: Backward}, g.Nodes[7].Context)
 	assert.Equal(t, []int64{6, 2}, g.Nodes[2].Out[0].Local)
-	assert.Equal(t, string(text), textOf(t, parseText(t, strings.ReplaceAll(string(text), "\n", "\r\n"))))
+	for _, lineEnd := range []string{"\r\n", "\r"} {
+		assert.Equal(t, string(text), textOf(t, parseText(t, strings.ReplaceAll(string(text), "\n", lineEnd))))
+	}
 }
 
 func TestTextByHand(t *testing.T) {
