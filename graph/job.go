@@ -28,7 +28,10 @@ func Trace(mesh Mesh, step func(b *Builder)) (*Job, error) {
 	if step == nil {
 		return nil, errors.New("there is no function to trace")
 	}
-	return newJob(ir.Trace(mesh.internal(), func(b *ir.Builder) { step(&Builder{ir: b}) }))
+	return newJob(ir.Trace(mesh.internal(), func(b *ir.Builder) {
+		defer blameCaller()
+		step(&Builder{ir: b})
+	}))
 }
 
 // Load reads a job in the text form, which docs/graph-format.md describes.

@@ -1,6 +1,8 @@
 package graph
 
 import (
+	"slices"
+
 	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
@@ -45,7 +47,11 @@ func (x Value) Rotary(cos, sin Value) Value { return x.apply(ir.Rotary, cos, sin
 // least f32. The classes may be sharded: only two numbers a row then travel. A target outside
 // the classes is no error: its logit counts as 0.
 func (x Value) NegLogLikelihood(targets Value) Value {
-	stats := x.b.wrapAll(x.here().ApplyAll(ir.LogitStats, ir.Attrs{}, nil, x.b.unwrap(x, targets)...))
+	g, in := x.here(), x.b.unwrap(x, targets)
+	if logits := x.Shape(); len(logits) != 2 || !slices.Equal(targets.Shape(), logits[:1]) {
+		g.Fail("cross-entropy needs logits [rows, classes] and targets [rows], not %v and %v", logits, targets.Shape())
+	}
+	stats := x.b.wrapAll(g.ApplyAll(ir.LogitStats, ir.Attrs{}, nil, in...))
 	shards, picked := stats[0], stats[1]
 	if shards.Shape()[0] == 1 {
 		return shards.Reshape(-1).Sub(picked)

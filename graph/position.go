@@ -3,23 +3,29 @@ package graph
 import (
 	"path"
 	"reflect"
+	"regexp"
 	"runtime"
 	"strconv"
 	"strings"
 	"sync"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
 // A frame is a place in a Go program.
 type frame struct {
 	function string
 	position string // the file with its folder, and the line
-	ours     bool
+	ours     bool   // in this package
+	library  bool   // in any package of Lockstep's that traces
 }
 
 var (
 	frames   sync.Map // by program counter
 	helpers  sync.Map // the names of the functions that called Helper
 	ownScope = reflect.TypeFor[Builder]().PkgPath() + "."
+	// librarySpace matches the names of Lockstep's functions, but not of its tests or examples.
+	librarySpace = regexp.MustCompile(`^` + regexp.QuoteMeta(path.Dir(ownScope)) + `(\.|/(graph|nn|interop/gorgon)\.|/internal/)`)
 )
 
 func frameAt(pc uintptr) *frame {
@@ -28,7 +34,7 @@ func frameAt(pc uintptr) *frame {
 	}
 	f, _ := runtime.CallersFrames([]uintptr{pc}).Next()
 	file := path.Join(path.Base(path.Dir(f.File)), path.Base(f.File))
-	found := &frame{f.Function, file + ":" + strconv.Itoa(f.Line), strings.HasPrefix(f.Function, ownScope)}
+	found := &frame{f.Function, file + ":" + strconv.Itoa(f.Line), strings.HasPrefix(f.Function, ownScope), librarySpace.MatchString(f.Function)}
 	frames.Store(pc, found)
 	return found
 }
@@ -57,4 +63,26 @@ func callerPosition() string {
 			return ""
 		}
 	}
+}
+
+// blameCaller, when deferred, moves an error from a line of Lockstep's own to the line that led there.
+// Ops keep their own lines, which say more about a collective than the call of a whole training does.
+func blameCaller() {
+	cause := recover()
+	if cause == nil {
+		return
+	}
+	if e, ok := cause.(*ir.Error); ok {
+		var pcs [128]uintptr
+		passed := false
+		for _, pc := range pcs[:runtime.Callers(2, pcs[:])] {
+			f := frameAt(pc)
+			if _, helper := helpers.Load(f.function); passed && !f.library && !helper {
+				e.Pos = f.position
+				break
+			}
+			passed = passed || f.library && f.position == e.Pos
+		}
+	}
+	panic(cause)
 }

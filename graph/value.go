@@ -87,8 +87,10 @@ func (x Value) Detach() Value { return x.apply(ir.Detach) }
 func (x Value) Reshape(shape ...int) Value {
 	g, sizes := x.here(), convert[int64](shape)
 	if i := slices.Index(sizes, -1); i >= 0 {
-		if rest := -ir.Product(sizes); rest > 0 {
-			sizes[i] = ir.Product(x.v.Type.Shape) / rest
+		if rest, count := -ir.Product(sizes), ir.Product(x.v.Type.Shape); rest > 0 && count%rest != 0 {
+			g.Fail("reshape: no size for -1 makes %v hold the %d elements of %v", shape, count, x.Shape())
+		} else if rest > 0 {
+			sizes[i] = count / rest
 		}
 	}
 	return x.with(g.Reshape(x.v, sizes))

@@ -239,6 +239,8 @@ func TestMistakesEndTheTraceAtTheirLine(t *testing.T) {
 		"matmul":                func(x value) { x.MatMul(x) },
 		"expand":                func(x value) { x.Expand(3, 3) },
 		"reshape":               func(x value) { x.Reshape(-1, 4) },
+		"no size for -1":        func(x value) { x.Reshape(5, -1) },
+		"targets [rows]":        func(x value) { x.CrossEntropy(x.Cast(graph.I32), -1) },
 		"slice":                 func(x value) { x.Slice(1, 2, 1) },
 		"transpose":             func(x value) { x.Transpose(0, 0) },
 		"no dimension 2":        func(x value) { x.Sum(2) },

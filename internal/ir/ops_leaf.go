@@ -84,7 +84,7 @@ func (b *Builder) claimName(n *Node) {
 	case name == "":
 		b.Fail("%s: it needs a name", n.Op.Name)
 	case b.graph.Loops(b.Section) || b.loop.index != nil:
-		b.Fail("%s %q: it must stand outside the loop", n.Op.Name, name)
+		b.Fail("%s %q: it must stand outside the loop over micro-batches, whose body a training's loss is", n.Op.Name, name)
 	case n.Op != Update:
 		if other := b.names[name]; other != nil {
 			b.Fail("%s %q: the name is taken by the %s at %s", n.Op.Name, name, other.Op.Name, other.Pos)

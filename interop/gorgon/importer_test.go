@@ -119,6 +119,8 @@ func TestMistakesAreNamed(t *testing.T) {
 	for want, model := range map[string]gorgon.Model{
 		"neither a Loss nor Outputs":  {},
 		"a node is nil":               {Loss: loss, Learnables: G.Nodes{nil}},
+		"no Learnables":               {Loss: loss},
+		`does not use learnable "v1"`: {Loss: loss, Learnables: G.Nodes{x, scalar}},
 		"reduce it to a scalar":       {Loss: x},
 		"cannot be in the Batch":      {Loss: loss, Batch: G.Nodes{scalar}},
 		`"v0" is already imported`:    {Loss: loss, Batch: G.Nodes{x}, Learnables: G.Nodes{x}},
@@ -137,6 +139,7 @@ func TestMistakesAreNamed(t *testing.T) {
 	} {
 		_, err := model.Trace(dp(2))
 		require.ErrorContains(t, err, want)
+		require.NotRegexp(t, `gorgon/(model|importer|ops\w*)\.go`, err.Error())
 	}
 
 	_, err := graph.Trace(nil, func(b *graph.Builder) { gorgon.NewImporter(b).Bind(x, b.Scalar(graph.F64, 1)) })

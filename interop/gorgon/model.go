@@ -78,6 +78,15 @@ func (m Model) step(b *graph.Builder) {
 	if elements(loss.Shape()) != 1 {
 		b.Fail("the loss %q has shape %v; reduce it to a scalar", Name(m.Loss), loss.Shape())
 	}
+	if len(weights) == 0 {
+		b.Fail("the model has a Loss and no Learnables; to compute it alone, list it among the Outputs")
+	}
+	used, _ := dependencies(gorgonia.Nodes{m.Loss}, func(*gorgonia.Node) bool { return false }) // it has been imported
+	for _, n := range m.Learnables {
+		if !slices.Contains(used, n) {
+			b.Fail("the loss does not use learnable %q", Name(n))
+		}
+	}
 	rate := b.Input(LearningRate, graph.F64, nil, graph.Layout{})
 	for i, gradient := range b.Grad(reshape(loss), weights...) {
 		w := weights[i]
