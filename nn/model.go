@@ -186,6 +186,8 @@ func (m *Model) trace(s Step, run func(n *Net, microBatches int, parts ...graph.
 		return nil, fmt.Errorf("a sequence of %d is longer than the model's %d positions", seq, c.Positions)
 	case s.Mesh.Size(ep) > 1 && c.Mixture.Experts == 0:
 		return nil, fmt.Errorf("ep=%d spreads experts, and the model has none; use dp or fsdp", s.Mesh.Size(ep))
+	case s.Recipe.CapacityFactor != 0 && c.Mixture.Experts == 0:
+		return nil, errors.New("a capacity factor limits experts, and the model has none")
 	case s.Mesh.Size(ep) > 1 && c.Mixture.Experts%int64(s.Mesh.Size(ep)) != 0:
 		return nil, fmt.Errorf("the model's %d experts do not divide among ep=%d", c.Mixture.Experts, s.Mesh.Size(ep))
 	}

@@ -5,11 +5,13 @@ import (
 )
 
 // A Net is the parameters of a model being traced, placed by a recipe. Declare its layers first,
-// and then call one of Train, TrainParts, Evaluate and EvaluateParts.
+// and then call one of Train, TrainParts, Evaluate and EvaluateParts. For predictions, call none:
+// apply the layers, and give the result to graph.Builder.Output.
 type Net struct {
 	b *graph.Builder
 	placement
-	params []*Param
+	params  []*Param
+	trained bool
 }
 
 // NewNet starts a model on the builder's mesh.

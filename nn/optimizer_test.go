@@ -75,6 +75,53 @@ func TestOptimizersFollowTheirFormulas(t *testing.T) {
 	}
 }
 
+// The loss is w² at w = 2, so a plain step at rate 0.25 gives 1.
+func TestOddSettingsDoNoHarm(t *testing.T) {
+	job, err := graph.Trace(nil, func(b *graph.Builder) {
+		n := nn.NewNet(b, nn.Recipe{Optimizer: nn.SGD{}})
+		w := n.Param("w", []int{1, 1}, graph.Constant(2))
+		n.Train(1, func(graph.Value) graph.Value { return w.Value().SumSquares() })
+	})
+	require.NoError(t, err)
+	program, err := lockstep.Compile(job, lockstep.Options{})
+	require.NoError(t, err)
+	for _, c := range []struct{ rate, decay, clip, want float64 }{
+		{0.25, 0, 0, 1}, {0.25, 0, -1, 1}, {0.25, 0, math.Inf(1), 1}, {0.25, 0, 1, 1.75},
+		{math.NaN(), 0, 1, 2}, {0.25, math.Inf(1), 1, 2},
+	} {
+		s, err := program.Open(t.Context(), lockstep.RunOptions{Backend: lockstep.Host})
+		require.NoError(t, err)
+		defer s.Close()
+		require.EqualError(t, s.Step(t.Context()), `input "clip" has not been set on rank 0, nor "learning_rate", nor "weight_decay"`)
+		for name, x := range map[string]float64{nn.LearningRate: c.rate, nn.WeightDecay: c.decay, nn.Clip: c.clip} {
+			require.NoError(t, s.SetFloat(name, x))
+		}
+		require.NoError(t, s.Step(t.Context()))
+		w, err := (&trainer{Session: s}).weight("w")
+		require.NoError(t, err)
+		require.InDelta(t, c.want, w.GetF32(0), 1e-5, "%+v", c)
+	}
+}
+
+func TestMistakesInTrainingAreReportedAtTheCallersLine(t *testing.T) {
+	type loss = func(graph.Value) graph.Value
+	for want, mistake := range map[string]func(n *nn.Net, l loss){
+		"the loss must be":     func(n *nn.Net, l loss) { n.Train(1, func(i graph.Value) graph.Value { return l(i).Expand(2) }) },
+		"the count 0":          func(n *nn.Net, l loss) { n.Train(0, l) },
+		"trained once":         func(n *nn.Net, l loss) { n.Train(1, l); n.Train(1, l) },
+		"used before training": func(n *nn.Net, l loss) { l(graph.Value{}); n.Train(1, l) },
+		"does not use":         func(n *nn.Net, l loss) { n.Param("idle", []int{1}, graph.Init{}); n.Train(1, l) },
+	} {
+		_, err := graph.Trace(nil, func(b *graph.Builder) {
+			n := nn.NewNet(b, nn.Recipe{})
+			w := n.Param("w", []int{2}, graph.Init{})
+			mistake(n, func(graph.Value) graph.Value { return w.Value().SumSquares() })
+		})
+		require.ErrorContains(t, err, want)
+		require.Regexp(t, `^nn/optimizer_test.go:`, err.Error())
+	}
+}
+
 func TestBadOptimizersAreRefused(t *testing.T) {
 	for optimizer, want := range map[nn.Optimizer]string{
 		nn.SGD{Momentum: 1}: "momentum", nn.AdamW{Beta2: 0.999}: "eps", nn.AdamW{Beta1: -1, Eps: 1}: "betas",
@@ -89,6 +136,7 @@ func TestRates(t *testing.T) {
 		{Peak: 3}:                            {3, 3},
 		{Peak: 3, Warmup: 3}:                 {1, 2, 3, 3},
 		{Peak: 6, Min: 2, Warmup: 2, End: 5}: {3, 6, 6, 5, 3, 2, 2},
+		{Peak: 4, Warmup: 4, End: 2}:         {1, 2, 0, 0},
 		{Peak: 2, Warmup: 2, End: 2}:         {1, 2, 0},
 	} {
 		for step, x := range want {

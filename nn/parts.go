@@ -12,6 +12,7 @@ import (
 func (n *Net) TrainParts(microBatches int, parts ...graph.Part) {
 	n.b.Helper()
 	if parts = n.endingInLoss(parts); n.mesh.Size(pp) > 1 {
+		n.beginTraining()
 		n.trainStage(n.pipeline(microBatches, parts))
 	} else {
 		n.Train(microBatches, inSequence(parts))

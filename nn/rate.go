@@ -15,12 +15,12 @@ type Rate struct {
 // At is the rate of a step, counted from 0.
 func (r Rate) At(step int64) float64 {
 	switch {
+	case r.End != 0 && step >= r.End:
+		return r.Min
 	case step < r.Warmup:
 		return r.Peak * float64(step+1) / float64(r.Warmup)
 	case r.End == 0:
 		return r.Peak
-	case step >= r.End:
-		return r.Min
 	}
 	done := float64(step-r.Warmup) / float64(r.End-r.Warmup)
 	return r.Min + (r.Peak-r.Min)*(1+math.Cos(math.Pi*done))/2

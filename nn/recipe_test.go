@@ -93,6 +93,7 @@ func TestImpossibleStepsAreRefused(t *testing.T) {
 		"micro-batch of 2":                           {Batch: 3, Seq: 4, MicroBatch: 2},
 		"11 positions":                               {Batch: 1, Seq: 12},
 		"positive":                                   {},
+		"capacity factor":                            {Batch: 1, Seq: 4, Recipe: nn.Recipe{CapacityFactor: 1}},
 		"ZeRO stage 4":                               {Batch: 1, Seq: 4, Recipe: nn.Recipe{ZeRO: 4}},
 		"axis data":                                  {Mesh: graph.Mesh{{Name: "data", Size: 2}}, Batch: 2, Seq: 4},
 	} {

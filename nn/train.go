@@ -10,12 +10,12 @@ import (
 // The tensors of a training step, beside the parameters and the optimizer's state.
 const (
 	// LearningRate, WeightDecay and Clip are f32 scalar inputs, so changing one recompiles nothing.
-	// Vectors do not decay. Clip bounds the gradient's global norm; +Inf turns that off.
+	// Vectors do not decay. Clip bounds the gradient's global norm, unless it is 0 or less.
 	LearningRate = "learning_rate"
 	WeightDecay  = "weight_decay"
 	Clip         = "clip"
 	// Loss and GradNorm, which is unclipped, are f32 outputs from before the update. Skipped is a
-	// bool output: when either is not finite, every rank leaves its state as it was.
+	// bool output: when either, the rate or the decay is not finite, every rank leaves its state as it was.
 	Loss     = "loss"
 	GradNorm = "grad_norm"
 	Skipped  = "skipped"
@@ -26,8 +26,12 @@ const clipEps = 1e-6
 // Train traces a whole step: the mean of loss over so many micro-batches, its gradient, clipping
 // and the recipe's optimizer. loss gets the micro-batch's number as an i64 scalar. A mesh with pp
 // needs TrainParts.
+//
+// Declare inputs and layers before Train, and apply the layers inside loss. What is applied after Train,
+// for an output, sees the parameters from before the update.
 func (n *Net) Train(microBatches int, loss func(index graph.Value) graph.Value) {
 	n.requireOneStage("TrainParts")
+	n.beginTraining()
 	sums := n.b.Accumulate(microBatches, func(index graph.Value) []graph.Value {
 		n.forgetUses()
 		value := shareOf(loss(index), microBatches)
@@ -44,6 +48,19 @@ func (n *Net) Train(microBatches int, loss func(index graph.Value) graph.Value) 
 func (n *Net) requireOneStage(otherwise string) {
 	if stages := n.mesh.Size(pp); stages > 1 {
 		n.b.Fail("a model in one piece cannot be spread over pp=%d; give its parts to %s", stages, otherwise)
+	}
+}
+
+// beginTraining refuses a use of a parameter that the gradient would take for a constant.
+func (n *Net) beginTraining() {
+	if n.trained {
+		n.b.Fail("a Net is trained once in a step; add the losses in one call")
+	}
+	n.trained = true
+	for _, p := range n.params {
+		if len(p.uses) > 0 {
+			n.b.Fail("parameter %q is used before training begins, where it gets no gradient; apply layers inside the loss", p.name)
+		}
 	}
 }
 
@@ -125,8 +142,11 @@ func (n *Net) optimize(params []*Param, grads []graph.Value, norm, loss graph.Va
 	input := func(name string) graph.Value { return b.Input(name, graph.F32, nil, graph.Layout{}) }
 	u := update{b: b, rate: input(LearningRate), decay: input(WeightDecay)}
 	clip := input(Clip)
-	u.finite = norm.IsFinite().And(loss.IsFinite())
-	u.clipping = func() graph.Value { return clip.Div(norm.Shift(clipEps)).Minimum(u.number(1)) }
+	u.finite = norm.IsFinite().And(loss.IsFinite()).And(u.rate.IsFinite()).And(u.decay.IsFinite())
+	u.clipping = func() graph.Value {
+		one := u.number(1)
+		return clip.Greater(u.number(0)).Select(clip.Div(norm.Shift(clipEps)).Minimum(one), one)
+	}
 
 	rule := n.Optimizer.begin(u)
 	for i, p := range params {

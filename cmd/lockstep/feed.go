@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"math"
 
 	"gorgonia.org/tensor"
 
@@ -24,9 +23,6 @@ type feed struct {
 
 // newFeed readies a training.
 func newFeed(session *lockstep.Session, data *tokens.Data, step nn.Step, rate, decay, clip float64) (*feed, error) {
-	if clip == 0 {
-		clip = math.Inf(1)
-	}
 	f, err := feedTokens(session, data, step)
 	return f, errors.Join(err,
 		session.SetFloat(nn.LearningRate, rate), session.SetFloat(nn.WeightDecay, decay), session.SetFloat(nn.Clip, clip))

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/lockstep-ml/lockstep/internal/element"
 	"github.com/lockstep-ml/lockstep/internal/ir"
@@ -113,7 +114,14 @@ func (s *Session) Ready() error {
 		first := slices.MinFunc(slices.Collect(maps.Keys(s.unset)), func(a, b rankTensor) int {
 			return cmp.Or(a.rank-b.rank, cmp.Compare(a.name, b.name))
 		})
-		return fmt.Errorf("input %q has not been set on rank %d", first.name, first.rank)
+		var others []string
+		for t := range s.unset {
+			if t.rank == first.rank && t.name != first.name {
+				others = append(others, fmt.Sprintf(", nor %q", t.name))
+			}
+		}
+		slices.Sort(others)
+		return fmt.Errorf("input %q has not been set on rank %d%s", first.name, first.rank, strings.Join(others, ""))
 	}
 	return nil
 }
