@@ -223,6 +223,8 @@ func TestSaveReplacesOnlyItsOwn(t *testing.T) {
 	require.ErrorContains(t, s.Save(t.Context(), folder, lockstep.Notes{Model: "other"}), "another model")
 	require.ErrorContains(t, sessionOf(t, "tp=1", fixture).Save(t.Context(), folder, notes), "another model")
 	require.ErrorContains(t, s.Save(t.Context(), filepath.Dir(folder), notes), "holds state and no checkpoint")
+	require.ErrorContains(t, s.Save(t.Context(), filepath.Join(folder, "step-000000002"), notes), "is one saved step")
+	require.ErrorContains(t, s.Save(t.Context(), "", notes), "has no name")
 	require.Equal(t, before, filesIn(t, folder))
 
 	require.NoError(t, s.Save(t.Context(), folder, notes))

@@ -192,8 +192,11 @@ func (s *Session) Stop() {
 }
 
 // Close stops whatever runs and releases the memory. In a Cluster it first waits for the other processes
-// to close too, and fails the job if one has gone on instead. Closing again does nothing.
+// to close too, and fails the job if one has gone on instead. Closing again, or closing nil, does nothing.
 func (s *Session) Close() (err error) {
+	if s == nil {
+		return nil
+	}
 	if s.member != nil && !s.closed {
 		err = public(s.member.Barrier(context.Background(), cluster.Finish))
 		s.member.Observe(nil)

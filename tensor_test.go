@@ -89,6 +89,12 @@ func TestSetConvertsNumbers(t *testing.T) {
 	require.Equal(t, []bool{false, true, true}, roundTrip(t, of([]int{0, 256, 1}), graph.Bool, 3))
 }
 
+func TestTheSessionOfAFailedOpenCanBeClosed(t *testing.T) {
+	s, err := programOf(t, "tp=2", drifting).Open(t.Context(), lockstep.RunOptions{Backend: lockstep.CUDA})
+	require.Error(t, err)
+	require.NoError(t, s.Close())
+}
+
 func TestHostAndFakeRefuseTheSameMistakes(t *testing.T) {
 	for _, backend := range []lockstep.Backend{lockstep.Host, lockstep.Fake} {
 		s, good := holding(t, backend, graph.I32, 2, 3), tensor.New(tensor.WithShape(2, 3), tensor.Of(tensor.Int32))

@@ -43,11 +43,14 @@ type folder struct {
 
 // listFolder refuses a folder that is in use for something else.
 func listFolder(path string) (*folder, error) {
+	if path == "" {
+		return nil, errors.New("the checkpoint folder has no name")
+	}
 	entries, err := os.ReadDir(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("the checkpoint folder: %w", err)
 	}
-	f, foreign := &folder{path: path}, ""
+	f, foreign, isSave := &folder{path: path}, "", false
 	for _, e := range entries {
 		name := e.Name()
 		switch parts := savePattern.FindStringSubmatch(name); {
@@ -58,11 +61,17 @@ func listFolder(path string) (*folder, error) {
 			f.saves = append(f.saves, save{name, step, repeat})
 		case strings.HasPrefix(name, stagingPrefix):
 			f.abandoned = append(f.abandoned, name)
+		case filePattern.MatchString(name):
+			isSave = true
 		case !strings.HasPrefix(name, ".") && name != "lost+found":
 			foreign = cmp.Or(foreign, name)
 		}
 	}
-	if foreign != "" && len(f.saves) == 0 {
+	switch {
+	case len(f.saves) > 0:
+	case isSave:
+		return nil, fmt.Errorf("%s is one saved step; put it, under its step- name, in a folder of its own, and give that folder", path)
+	case foreign != "":
 		return nil, fmt.Errorf("%s holds %s and no checkpoint; give checkpoints a folder of their own", path, foreign)
 	}
 	slices.SortFunc(f.saves, func(a, b save) int { return cmp.Or(cmp.Compare(b.step, a.step), cmp.Compare(b.repeat, a.repeat)) })
@@ -80,7 +89,7 @@ func (f *folder) latest(want *manifest) (string, error) {
 		return "", err
 	}
 	if err := saved.matches(want); err != nil {
-		return "", fmt.Errorf("%s holds the checkpoint of another model: %w", f.path, err)
+		return "", fmt.Errorf("%s holds the checkpoint of another model or optimizer: %w", f.path, err)
 	}
 	return name, nil
 }
