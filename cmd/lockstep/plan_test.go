@@ -72,3 +72,9 @@ func TestBadPlansAndBudgetsAreRefused(t *testing.T) {
 		assert.Contains(t, o.stderr, want, line)
 	}
 }
+
+func TestPlanSplitsASequenceThatDoesNotDivide(t *testing.T) {
+	o := invoke(t, "plan --model testdata/one-layer.json --batch 2 --seq 16 --gpus 7")
+	require.Zero(t, o.status, o.stderr)
+	assert.Contains(t, o.stdout, "--mesh cp=7")
+}

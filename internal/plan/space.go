@@ -79,7 +79,7 @@ func (p *Problem) meshes(ranks int) (all []Mesh) {
 		}
 		for _, size := range among(divisors(left), p.Held.Mesh[axis]) {
 			m[axis] = size
-			if (m[pp] == 1 || m[pp] <= p.Layers/max(p.Held.Interleave, 1)) && p.Batch%m.dataRanks() == 0 && p.Seq%m[cp] == 0 {
+			if (m[pp] == 1 || m[pp] <= p.Layers/max(p.Held.Interleave, 1)) && p.Batch%m.dataRanks() == 0 && m[cp] <= p.Seq {
 				fill(m, axis+1, left/size)
 			}
 		}
