@@ -32,7 +32,7 @@ type CalibrateOptions struct {
 	NCCLLogs []string
 	// With a Cluster of several ranks, every process calls Calibrate, and they time their collectives.
 	Cluster *Cluster
-	// Backend and GPU are those of the collectives.
+	// Backend and GPU are those of the collectives. Only Host times CPU ranks.
 	Backend Backend
 	GPU     GPUOptions
 	// Progress, if set, is told what is about to be timed.
@@ -125,8 +125,10 @@ func (o *CalibrateOptions) fitLogs() (*Calibration, error) {
 func (o *CalibrateOptions) timeCollectives(ctx context.Context) (*Calibration, error) {
 	local, _, err := LocalHardware()
 	bytes, where := gpuProbeBytes, "GPUs"
-	if o.Backend == Host || o.Backend == Auto && err != nil {
+	if o.Backend == Host {
 		bytes, where = hostProbeBytes, "CPU ranks"
+	} else if err != nil {
+		return nil, fmt.Errorf("there are no GPUs whose links to time, and CPU ranks are timed only on request: %w", err)
 	}
 	profile, target, err := o.start(local.GPU)
 	if err != nil {

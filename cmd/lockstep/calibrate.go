@@ -44,7 +44,7 @@ func calibrateCommand() *cobra.Command {
 		", or a file (default the one that matches)")
 	f.IntVar(&c.options.Hardware.GPUsPerNode, "gpus-per-node", 8, "GPUs in a node")
 	f.StringVar(&c.network, "network", "400Gb/s", "line rate between nodes, for each GPU")
-	f.StringVar(&c.device, "device", "", "on several ranks, cpu or cuda (default cuda if there is one)")
+	f.StringVar(&c.device, "device", "", "on several ranks, cpu or cuda (default cuda)")
 	f.BoolVar(&c.options.GPU.Share, "share-gpu", false, "let several ranks use one GPU, for testing")
 	f.DurationVar(&c.timeout, "timeout", 10*time.Minute, "how long to wait for a rank")
 	f.BoolVar(&c.asJSON, "json", false, "print the profile, its changes and every timing as JSON")

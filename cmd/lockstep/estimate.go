@@ -50,7 +50,7 @@ func estimateCommand() *cobra.Command {
 		if err := cmp.Or(checkOutput("timeline", *timeline, inputs), checkOutput("report", *report, inputs)); err != nil {
 			return err
 		}
-		traced, err := flags.trace(args, "bf16")
+		traced, err := flags.traceAloud(cmd, args)
 		if err != nil {
 			return err
 		}

@@ -69,7 +69,7 @@ func addJobFlags(cmd *cobra.Command) *jobFlags {
 	f.StringVar(&j.recompute, "recompute", "auto", "none, attention, selective, full, or auto: the least that fits")
 	f.StringVar(&j.memoryLimit, "memory-limit", "", "what a rank must fit in, such as 70GiB (default the device's)")
 	f.StringSliceVar(&j.disable, "disable-pass", nil, "skip a pass: "+strings.Join(lockstep.Passes(), ", "))
-	f.StringSliceVar(&j.force, "force-pass", nil, "apply a pass wherever it is legal, whatever it costs")
+	f.StringSliceVar(&j.force, "force-pass", nil, "apply bucket or split-matmul wherever it is legal, whatever it costs, as the other passes always are")
 	f.StringVar(&j.gpu, "gpu", "", strings.Join(lockstep.GPUs(), ", ")+", or a profile's file (default the GPU in use, or h100-80gb)")
 	f.IntVar(&j.gpusPerNode, "gpus-per-node", 8, "GPUs in a node")
 	f.StringVar(&j.network, "network", "400Gb/s", "bandwidth between nodes, for each GPU")
@@ -109,6 +109,9 @@ type job struct {
 // trace traces the model, or loads the graph file in args.
 func (j *jobFlags) trace(args []string, defaultDType string) (out job, err error) {
 	if len(args) > 0 {
+		if err := strayBool(args[0]); err != nil {
+			return out, err
+		}
 		j.modelFlags.VisitAll(func(f *pflag.Flag) {
 			if f.Changed {
 				err = fmt.Errorf("--%s does not apply to a graph file", f.Name)
@@ -130,6 +133,32 @@ func (j *jobFlags) trace(args []string, defaultDType string) (out job, err error
 	}
 	out.graph, err = out.model.Trace(out.step)
 	return out, err
+}
+
+// strayBool explains an argument that was meant as the value of a flag.
+func strayBool(arg string) error {
+	if arg != "true" && arg != "false" {
+		return nil
+	}
+	return fmt.Errorf("unexpected argument %q; a switch takes its value after =, as in --sequence-parallel=%[1]s", arg)
+}
+
+// warnOfIdle names the settings that the mesh gives no effect. They are no error, so that one script serves many meshes.
+func (j *jobFlags) warnOfIdle(say func(format string, args ...any), mesh graph.Mesh) {
+	for _, needs := range [][2]string{{"zero", "fsdp"}, {"sequence-parallel", "tp"}, {"schedule", "pp"}, {"interleave", "pp"}} {
+		if f := j.modelFlags.Lookup(needs[0]); !strings.EqualFold(f.Value.String(), f.DefValue) && mesh.Size(needs[1]) == 1 {
+			say("warning: --%s has no effect on a mesh without %s", needs[0], needs[1])
+		}
+	}
+}
+
+// traceAloud is trace for the commands that are one process.
+func (j *jobFlags) traceAloud(cmd *cobra.Command, args []string) (job, error) {
+	traced, err := j.trace(args, "bf16")
+	if err == nil {
+		j.warnOfIdle(func(format string, args ...any) { cmd.PrintErrf(format+"\n", args...) }, traced.step.Mesh)
+	}
+	return traced, err
 }
 
 func (j *jobFlags) step(defaultDType string) (nn.Step, error) {
@@ -202,7 +231,7 @@ func (j *jobFlags) compile(g *graph.Job, local lockstep.Hardware) (p *lockstep.P
 // compileOffline is for the commands that need no device and no answer about memory. They refuse a
 // job that misses a limit that was asked for, and warn of one that is too large for the GPU.
 func (j *jobFlags) compileOffline(cmd *cobra.Command, args []string) (job, *lockstep.Program, error) {
-	traced, err := j.trace(args, "bf16")
+	traced, err := j.traceAloud(cmd, args)
 	if err != nil {
 		return traced, nil, err
 	}

@@ -53,6 +53,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) (status i
 	root := &cobra.Command{
 		Use:           "lockstep",
 		Short:         "Check, price and run distributed training, from one compiled program",
+		Version:       version(),
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
@@ -70,4 +71,12 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) (status i
 		return exitFailed
 	}
 	return exitBadInput
+}
+
+// version is the module's, or that which Go derives from the commit.
+func version() string {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "unknown"
 }

@@ -108,6 +108,17 @@ func TestARefusalExitsWithOne(t *testing.T) {
 	require.Contains(t, o.stderr, "Live at the peak")
 }
 
+func TestFlagsWithNoEffectAreNamed(t *testing.T) {
+	o := invoke(t, "estimate"+tinyJob+" --zero 1 --schedule gpipe --interleave 1")
+	require.Zero(t, o.status)
+	require.Equal(t, "warning: --schedule has no effect on a mesh without pp\n", o.stderr)
+}
+
+func TestOneStageOfAPipelineIsCalledAPart(t *testing.T) {
+	require.Contains(t, invoke(t, "trace --model tiny --mesh pp=2 --batch 2 --seq 8 --rank 1").stderr, "one of the job's 2 programs")
+	require.NotContains(t, invoke(t, "trace"+tinyJob+" --rank 1").stderr, "one of")
+}
+
 func TestBadInputExitsWithTwo(t *testing.T) {
 	for flags, want := range map[string]string{
 		"--model llama":                         "preset",
@@ -138,6 +149,8 @@ func TestBadInputExitsWithTwo(t *testing.T) {
 		"--gpus-per-node 0":                     "--gpus-per-node",
 		"--disable-pass all":                    "the passes are",
 		"--disable-pass fuse --force-pass fuse": "both",
+		"--sequence-parallel false":             "--sequence-parallel=false",
+		"--capacity-factor 1":                   "the model has none",
 		"--colour":                              "unknown flag",
 		"job.graph":                             "does not apply to a graph file",
 		"--after parsing":                       "the passes are",

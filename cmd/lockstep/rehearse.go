@@ -37,7 +37,7 @@ func rehearseCommand() *cobra.Command {
 	steps := cmd.Flags().Int("steps", 3, "steps to time, after two to warm up; the median is reported")
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		traced, err := flags.trace(nil, "bf16")
+		traced, err := flags.traceAloud(cmd, nil)
 		switch {
 		case err != nil:
 			return err

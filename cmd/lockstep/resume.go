@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 
 	"github.com/lockstep-ml/lockstep"
@@ -15,6 +16,7 @@ const (
 	seedNote     = "seed"
 	shuffleNote  = "shuffle" // the length of the sequences that are shuffled, or 0
 	cosineNote   = "lr_end"
+	lengthNote   = "data_length" // in tokens
 )
 
 func (t *training) validateCheckpoint() error {
@@ -45,15 +47,25 @@ func (t *training) resume(ctx context.Context, session *lockstep.Session) (posit
 	switch {
 	case err != nil && ctx.Err() != nil:
 		return 0, failed(err)
-	case err != nil || notes == nil && t.weights == nil:
+	case err != nil:
 		return 0, err
+	case notes == nil && t.weights == nil:
+		t.say("Starting from random weights%s", whyNoWeights(t.flags.model))
+		return 0, nil
 	case notes == nil:
+		t.say("Starting from the weights in %s", t.flags.model)
 		return 0, t.weights.Load(session.Set)
 	case notes.Numbers[positionNote] < 0:
 		return 0, fmt.Errorf("the checkpoint in %s has a negative %s", t.checkpoint, positionNote)
 	}
 	t.saved = session.Steps()
 	t.say("Resuming at step %d from %s", t.saved, t.checkpoint)
+	if t.saved >= t.steps {
+		t.say("No step is left before --steps %d", t.steps)
+	}
+	if length := notes.Numbers[lengthNote]; length != 0 && length != t.data.Len() {
+		t.say("warning: the checkpoint was made with other --data, so this run starts %d tokens into its own", notes.Numbers[positionNote])
+	}
 	if seed := uint64(notes.Numbers[seedNote]); seed != t.seed {
 		t.say("warning: the checkpoint was made with --seed %d, so random numbers will differ from that run's", seed)
 	}
@@ -64,6 +76,17 @@ func (t *training) resume(ctx context.Context, session *lockstep.Session) (posit
 		t.say("warning: the checkpoint's cosine ends at step %d and this one at %d, so the rate jumps; see --lr-end", end, t.rate.End)
 	}
 	return notes.Numbers[positionNote], nil
+}
+
+// whyNoWeights is for someone who gave a path, and may have meant to fine-tune.
+func whyNoWeights(model string) string {
+	switch info, err := os.Stat(model); {
+	case err != nil:
+		return ""
+	case info.IsDir():
+		return fmt.Sprintf(", since %s holds no safetensors", model)
+	}
+	return "; to load a model's own, give --model its folder"
 }
 
 func (t *training) shuffled() int64 {
@@ -82,6 +105,7 @@ func (t *training) save(ctx context.Context, f *feed) error {
 	return failed(f.session.Save(ctx, t.checkpoint, lockstep.Notes{
 		Model: t.model.Architecture(), Numbers: map[string]int64{
 			positionNote: f.position, seedNote: int64(t.seed), shuffleNote: t.shuffled(), cosineNote: t.rate.End,
+			lengthNote: t.data.Len(),
 		},
 	}))
 }

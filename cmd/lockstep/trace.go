@@ -44,6 +44,9 @@ func traceCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		if cmd.Flags().Changed("rank") && g.Programs() > 1 {
+			cmd.PrintErrf("This is one of the job's %d programs; check and estimate need them all, as written without --rank\n", g.Programs())
+		}
 		cmd.PrintErrln("fingerprint", program.Fingerprint())
 		if *output != "" {
 			return replaceFile(*output, text.Bytes())

@@ -65,7 +65,8 @@ func trainCommand(args []string) *cobra.Command {
 		Example: "  lockstep train --model tiny --mesh fsdp=2,tp=2 --batch 8 --seq 64 --data book.txt --steps 100",
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) > 0 {
-				return fmt.Errorf("unexpected argument %q; quote a glob, or the shell expands it: --data 'shards/*.bin'", args[0])
+				return cmp.Or(strayBool(args[0]),
+					fmt.Errorf("unexpected argument %q; quote a glob, or the shell expands it: --data 'shards/*.bin'", args[0]))
 			}
 			return nil
 		},
@@ -239,6 +240,7 @@ func (t *training) train(ctx context.Context) (err error) {
 	t.say("Training %s parameters in %v on %s (%s), %s each, fingerprint %s",
 		units.Count(float64(parameters)), t.step.Recipe.DType, counted(t.step.Mesh.Ranks(), "rank"), deviceNames[t.backend],
 		units.Bytes(t.peakMemory()), t.program.Fingerprint())
+	t.flags.warnOfIdle(t.say, t.step.Mesh)
 	if t.weights != nil && t.data.IsText() && t.model.Vocabulary() > 256 {
 		t.say("warning: %s is read as a token for each byte, but the loaded weights expect their own tokenizer; "+
 			"tokenize it into a .bin file", t.dataSource)

@@ -75,3 +75,20 @@ func TestTrainFailsWhereItDoesNotFit(t *testing.T) {
 		require.Contains(t, o.stderr, want)
 	}
 }
+
+func TestTrainSaysWhatItStartsFrom(t *testing.T) {
+	said := func(args ...string) string {
+		o := invoke(t, trainOnCPU+" --steps 1 --data random", args...)
+		require.Zero(t, o.status, o.stderr)
+		return o.stderr
+	}
+	require.Contains(t, said("--model", trainedModel), "from the weights in")
+	require.Contains(t, said("--model", trainedModel+"/config.json"), "random weights; to load")
+
+	folder := t.TempDir()
+	said("--checkpoint", folder)
+	again := said("--checkpoint", folder)
+	require.Contains(t, again, "No step is left")
+	require.NotContains(t, again, "warning")
+	require.Contains(t, said("--checkpoint", folder, "--data", fileHolding(t, "text.txt", "some other words")), "other --data")
+}

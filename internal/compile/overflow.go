@@ -61,7 +61,7 @@ func residentKinds(residents []lower.Resident) []residentKind {
 		if what += " " + n.Op.Name; n.Stage != ir.Forward {
 			what += " (" + n.Stage.String() + ")"
 		}
-		key := what + " at " + n.Pos
+		key := strings.TrimSuffix(what+" at "+n.Pos, " at ")
 		if _, known := index[key]; !known {
 			index[key] = len(kinds)
 			if kinds = append(kinds, residentKind{name: key}); n.Attrs.Name != "" {
