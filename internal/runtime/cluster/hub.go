@@ -1,7 +1,6 @@
 package cluster
 
 import (
-	"bufio"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -117,16 +116,7 @@ func (h *hub) serve(conn net.Conn, who hello) {
 		return
 	}
 	watchLink(conn)
-	ctx, cancel := context.WithCancel(h.ctx)
-	defer cancel()
-	h.goroutines.Go(func() { out.deliver(ctx, conn) })
-	var err error
-	for reader := bufio.NewReader(conn); err == nil; {
-		var f wire.Frame
-		if f, err = wire.Read(reader, maxControl); err == nil {
-			err = h.receive(who.Rank, f)
-		}
-	}
+	err := out.converse(h.ctx, conn, func(f wire.Frame) error { return h.receive(who.Rank, f) })
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.open--

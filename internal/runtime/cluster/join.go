@@ -172,8 +172,7 @@ func (m *Member) start(conn net.Conn, answer wire.Frame) error {
 	m.mu.Lock()
 	m.job, m.pace, m.local = w.Job, paceOf(w.Timeout), conn.LocalAddr()
 	m.mu.Unlock()
-	m.goroutines.Go(func() { m.out.deliver(m.life, conn) })
-	m.goroutines.Go(func() { m.listenToHub(conn) })
+	m.goroutines.Go(func() { m.conclude(lost(0, "", m.out.converse(m.life, conn, m.receive))) })
 	m.goroutines.Go(m.beat)
 	return nil
 }

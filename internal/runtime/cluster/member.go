@@ -1,7 +1,6 @@
 package cluster
 
 import (
-	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
@@ -77,19 +76,8 @@ func (m *Member) OneMachine() bool {
 // Life ends with a *Failure when the job fails, and with ErrLeft when it is over.
 func (m *Member) Life() context.Context { return m.life }
 
-func (m *Member) listenToHub(conn net.Conn) {
-	var err error
-	for reader := bufio.NewReader(conn); err == nil; {
-		var f wire.Frame
-		if f, err = wire.Read(reader, maxControl); err == nil {
-			m.silent.Store(0)
-			err = m.receive(f)
-		}
-	}
-	m.conclude(lost(0, "", err))
-}
-
 func (m *Member) receive(f wire.Frame) error {
+	m.silent.Store(0)
 	switch f.Kind {
 	case kindReady:
 		return closeOnce(m.ready)

@@ -7,7 +7,6 @@
 package cluster
 
 import (
-	"context"
 	"encoding/json"
 	"net"
 	"sync"
@@ -75,45 +74,6 @@ type contribution struct {
 func message(kind byte, value any) wire.Frame {
 	body, _ := json.Marshal(value)
 	return wire.Frame{Kind: kind, Body: body}
-}
-
-// An outbox writes frames in the background, so that a frozen peer holds nobody up.
-type outbox struct {
-	mu     sync.Mutex
-	frames []wire.Frame
-	wake   chan struct{}
-}
-
-func newOutbox() *outbox { return &outbox{wake: make(chan struct{}, 1)} }
-
-func (o *outbox) post(f wire.Frame) {
-	o.mu.Lock()
-	o.frames = append(o.frames, f)
-	o.mu.Unlock()
-	select {
-	case o.wake <- struct{}{}:
-	default:
-	}
-}
-
-// deliver stops at an error, which the connection's reader meets too.
-func (o *outbox) deliver(ctx context.Context, conn net.Conn) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-o.wake:
-		}
-		o.mu.Lock()
-		frames := o.frames
-		o.frames = nil
-		o.mu.Unlock()
-		for _, f := range frames {
-			if wire.Write(conn, f) != nil {
-				return
-			}
-		}
-	}
 }
 
 // An inbox holds messages until they are asked for. Each address is used once.
