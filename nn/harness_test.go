@@ -80,6 +80,11 @@ func (s setup) compile(t *testing.T, model *nn.Model, batch, seq int) (*lockstep
 func (s setup) start(t *testing.T, model *nn.Model, batch, seq int) *trainer {
 	t.Helper()
 	program, shape := s.compile(t, model, batch, seq)
+	return startProgram(t, model, program, shape)
+}
+
+func startProgram(t *testing.T, model *nn.Model, program *lockstep.Program, shape []int) *trainer {
+	t.Helper()
 	session, err := program.Open(t.Context(), lockstep.RunOptions{Backend: lockstep.Host, Seed: 5})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, session.Close()) })
