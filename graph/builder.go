@@ -119,7 +119,8 @@ func (b *Builder) Uniform(shape []int, l Layout) Value {
 // ranks stands for its sum over them.
 //
 // A gradient is laid out like its value, except that where the value is replicated it may be a
-// partial sum. That is reduced wherever it is first needed whole.
+// partial sum. That is reduced wherever it is first needed whole. Where ranks branch, one that does
+// not use a value adds zeros to the others' gradient.
 //
 // A gradient crosses the Send and Recv pairs traced since the last Grad, and in Accumulate only those
 // of the body. What an earlier Recv gave counts as a constant.
@@ -129,7 +130,8 @@ func (b *Builder) Grad(loss Value, of ...Value) []Value {
 
 // Accumulate sums what body returns for each index from 0 to count-1, which it gets as an i64
 // scalar. It is the loop over micro-batches: body is traced at most three times, whatever the
-// count. Loops do not nest, and gradients are taken inside them.
+// count, so it must not count its own calls. The sums have the terms' dtypes: cast 16-bit terms to f32.
+// Loops do not nest, and gradients are taken inside them.
 func (b *Builder) Accumulate(count int, body func(index Value) []Value) []Value {
 	return b.wrapAll(b.here().Loop(int64(count), func(index *ir.Value) []*ir.Value { return b.unwrap(body(b.wrap(index))...) }))
 }

@@ -30,12 +30,13 @@ type Builder struct {
 	graph *Graph
 	done  bool
 
-	op     string // the op being applied, for messages
-	why    string // the reason to record on collectives
-	cuts   []int  // every bound of an axis part in use
-	rank   int    // the rank that Position answers for
-	manual Axes   // the axes whose coordinates the traced function has branched on
-	staged Axes   // the axis of the pipeline whose chunks are being traced
+	op      string  // the op being applied, for messages
+	why     string  // the reason to record on collectives
+	subject Subject // of those collectives
+	cuts    []int   // every bound of an axis part in use
+	rank    int     // the rank that Position answers for
+	manual  Axes    // the axes whose coordinates the traced function has branched on
+	staged  Axes    // the axis of the pipeline whose chunks are being traced
 	// exact makes Apply refuse to insert anything, for text that already spells out every node.
 	exact bool
 
@@ -54,7 +55,7 @@ type Builder struct {
 // NewBuilder starts an empty graph on a valid mesh.
 func NewBuilder(mesh Mesh) *Builder {
 	b := &Builder{
-		mesh: mesh, graph: &Graph{Mesh: mesh, Repeats: []int64{1}},
+		mesh: mesh, graph: &Graph{Mesh: mesh, Repeats: []int64{1}, Inserted: map[*Node]Subject{}, Gradients: map[*Value]*Value{}},
 		names: map[string]*Node{}, updated: map[string]bool{},
 		reshards: map[*Value][]*Value{}, source: map[*Value]*Value{}, shared: &sharedTrace{agreed: map[*Node]bool{}},
 	}
@@ -271,7 +272,9 @@ func (b *Builder) emit(op *Op, attrs Attrs, in []*Value, out []Type) *Node {
 	n := NewNode(op, attrs, b.Context, slices.Clone(in), out...)
 	n.ID = len(g.Nodes)
 	if op.Class == Collective {
-		n.Why = b.why
+		if n.Why = b.why; b.subject.Value != nil && b.why != "" {
+			g.Inserted[n] = b.subject
+		}
 		n.Effect = n.impliedEffect(nil)
 	}
 	if op.Class == Leaf || op.Class == Sink {

@@ -24,6 +24,11 @@ func (b *Builder) pullBack(nodes []*Node, results, seeds, wrt []*Value) []*Value
 	}
 	outer := b.Context
 	t := newTape(b, nodes, wrt)
+	if t.apart = b.manual.Minus(b.staged); len(t.apart) > 0 {
+		for _, v := range results {
+			t.apart = t.apart.Union(v.Type.Spread().Minus(b.staged))
+		}
+	}
 	b.Stage, b.Transient = Backward, false
 	for i, seed := range seeds {
 		if seed == nil {
@@ -39,7 +44,10 @@ func (b *Builder) pullBack(nodes []*Node, results, seeds, wrt []*Value) []*Value
 	b.Stage = Backward
 	grads := make([]*Value, len(wrt))
 	for i, v := range wrt {
-		grads[i] = b.orZeros(t.total(v), v)
+		if grads[i] = t.total(v); grads[i] == nil {
+			grads[i] = t.nothingFor(v)
+		}
+		b.graph.Gradients[grads[i]] = v
 	}
 	b.Context, b.gradStart = outer, len(b.graph.Nodes)
 	return grads
@@ -52,11 +60,13 @@ type tape struct {
 	active []bool // the value depends on something whose gradient is wanted
 	inner  []bool // by node ID: a step inside a reshard, which gradients jump over
 	grads  []*Value
+	wrt    []*Value
+	apart  Axes // where ranks branch, the axes over which they may have other terms of a gradient
 }
 
 func newTape(b *Builder, nodes []*Node, wrt []*Value) *tape {
 	g := b.graph
-	t := &tape{b: b, nodes: nodes, active: make([]bool, g.Values), grads: make([]*Value, g.Values),
+	t := &tape{b: b, nodes: nodes, wrt: wrt, active: make([]bool, g.Values), grads: make([]*Value, g.Values),
 		inner: make([]bool, len(g.Nodes))}
 	for _, v := range wrt {
 		t.active[v.ID] = true
@@ -98,12 +108,37 @@ func (t *tape) peersExpect(n *Node) bool {
 		(slices.ContainsFunc(n.In, isFloat) || slices.ContainsFunc(n.Out, isFloat))
 }
 
+// nothingFor is the gradient of a value that this rank does not use. Ranks that branch another way
+// may, so it is a term of their sum.
+func (t *tape) nothingFor(v *Value) *Value {
+	zeros := t.b.Full(v.Type, 0)
+	term := zeros.Type
+	term.Partial = t.apart.Minus(v.Type.Spread())
+	return t.b.Relabel(zeros, term)
+}
+
+// gathersForPeers reports whether y is a parameter x that was gathered with ranks that branch, which
+// will reduce its gradient whether or not this one has any.
+func (t *tape) gathersForPeers(x, y *Value) bool {
+	b := t.b
+	if len(t.apart) == 0 || y.Node.ID < b.gradStart || y.Node.Trip != 0 && y.Node.Trip != b.Trip ||
+		len(x.Type.Sharded().Minus(y.Type.Spread()).Intersect(b.manual)) == 0 {
+		return false
+	}
+	for !slices.Contains(t.wrt, x) && x.Node.Op == Cast {
+		x = x.Node.In[0]
+	}
+	return slices.Contains(t.wrt, x)
+}
+
 // back passes the gradients of n's results to its operands.
 func (t *tape) back(n *Node) {
 	b := t.b
 	for _, y := range n.Out {
 		if x := b.source[y]; x != nil && t.grads[y.ID] != nil {
 			t.add(x, t.grads[y.ID])
+		} else if x != nil && t.gathersForPeers(x, y) {
+			t.add(x, t.nothingFor(y))
 		}
 	}
 	wanted := make([]bool, len(n.In))
@@ -153,7 +188,8 @@ func (t *tape) add(x, dx *Value) {
 	if dx.Type.DType != x.Type.DType || !slices.Equal(dx.Type.Shape, x.Type.Shape) {
 		b.Fail("the gradient of %s is %s", b.mesh.Format(x.Type), b.mesh.Format(dx.Type))
 	}
-	dx = b.conform(dx, x.Type)
+	b.subject = Subject{x, true}
+	dx, b.subject = b.conform(dx, x.Type), Subject{}
 	if sum := t.grads[x.ID]; sum != nil {
 		dx = b.Apply(Add, Attrs{}, sum, dx)
 	}

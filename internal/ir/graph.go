@@ -101,6 +101,16 @@ type Graph struct {
 	Values  int     // one more than the largest value ID
 	// Pipeline, unless nil, has some of the sections take turns.
 	Pipeline *Pipeline
+	// Inserted gives the subject of each collective that the builder inserted, and Gradients the value that each
+	// result of Grad is the gradient of. The check pairs ranks' collectives by them. Clones and text lack both.
+	Inserted  map[*Node]Subject
+	Gradients map[*Value]*Value
+}
+
+// A Subject is the tensor whose layout an inserted collective changes: a value, or its gradient.
+type Subject struct {
+	*Value
+	Gradient bool
 }
 
 // Renumber makes node and value IDs dense and ascending. Passes call it after changing Nodes.

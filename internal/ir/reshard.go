@@ -43,8 +43,11 @@ func (b *Builder) reshard(x *Value, t Type, why string) *Value {
 // reshardAnew shrinks before it grows: it scatters, then exchanges, then reduces, then gathers.
 // An empty why marks a hand-written collective.
 func (b *Builder) reshardAnew(x *Value, t Type, why string) *Value {
-	outer := b.why
-	defer func() { b.why = outer }()
+	outer, subject := b.why, b.subject
+	defer func() { b.why, b.subject = outer, subject }()
+	if subject.Value == nil {
+		b.subject = Subject{Value: x}
+	}
 	if b.why = why; why != "" {
 		b.why = why + " " + b.mesh.Format(t) + ", not " + b.mesh.Format(x.Type)
 	}

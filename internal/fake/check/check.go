@@ -12,7 +12,12 @@ import (
 
 // Job checks agreement and deadlock on the order of the graphs' nodes. A refusal is a *Report; any
 // other error says that the job is past the check's limits.
-func Job(job *ir.Job) error { return jobWithin(job, maxSteps) }
+func Job(job *ir.Job) error {
+	if err := jobWithin(job, maxSteps); err != nil {
+		return err
+	}
+	return checkSubjects(job)
+}
 
 func jobWithin(job *ir.Job, steps int64) error {
 	scripts := make([]script, len(job.Programs))
