@@ -7,20 +7,23 @@ import (
 )
 
 // TopK gives the k greatest of each row of x [rows, n], greatest first, and their i32 columns. Of equal
-// elements it takes the first. It is meant for a small k: each takes a pass over x.
+// elements it takes the first, and NaN counts as +Inf.
+// It is meant for a small k: each takes a pass over x.
 func (x Value) TopK(k int) (values, columns Value) {
 	shape := x.Shape()
 	if x.requireFloat("top_k"); len(shape) != 2 || k < 1 || k > shape[1] {
 		x.b.Fail("top_k: %v is not a matrix with at least %d columns", x, k)
 	}
 	index, left := x.b.Iota(I32, shape[1:], Layout{}, 0), x.Detach()
+	left = left.Equal(left).Select(left, x.like(math.Inf(1)))
 	var allValues, allColumns []Value
+	free, none := index, index.like(float64(shape[1]))
 	for range k {
 		greatest := left.Equal(left.Max(1).Reshape(-1, 1))
-		column := greatest.Select(index, index.like(float64(shape[1]))).Min(1).Reshape(-1, 1)
+		column := greatest.Select(free, none).Min(1).Reshape(-1, 1)
 		taken := index.Equal(column)
 		allValues, allColumns = append(allValues, taken.Select(x, x.like(0)).Sum(1).Reshape(-1, 1)), append(allColumns, column)
-		left = taken.Select(x.like(math.Inf(-1)), left)
+		left, free = taken.Select(x.like(math.Inf(-1)), left), taken.Select(none, free)
 	}
 	return allValues[0].Concat(1, allValues[1:]...), allColumns[0].Concat(1, allColumns[1:]...)
 }

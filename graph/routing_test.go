@@ -1,6 +1,8 @@
 package graph_test
 
 import (
+	"fmt"
+	"math"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -19,6 +21,17 @@ func TestTopKTakesTheFirstOfEquals(t *testing.T) {
 	require.Equal(t, []float64{5, 5, 2, -1, -2, -3}, get(t, s, "values"))
 	require.Equal(t, []float64{1, 2, 3, 1, 2, 0}, get(t, s, "columns"))
 	require.Equal(t, []float64{0, 1, 1, 1, 1, 1, 1, 0}, get(t, s, "gradient"))
+}
+
+func TestTopKGivesDistinctColumnsOfAnyNumbers(t *testing.T) {
+	s := run(t, "", func(b *graph.Builder) {
+		masked := math.Inf(-1)
+		values, columns := b.Const(graph.F64, []int{2, 3}, []float64{5, masked, masked, 2, math.NaN(), 1}).TopK(2)
+		b.Output("values", values)
+		b.Output("columns", columns.Cast(graph.F64))
+	})
+	require.Equal(t, "[5 -Inf NaN 2]", fmt.Sprint(get(t, s, "values")))
+	require.Equal(t, []float64{0, 1, 1, 0}, get(t, s, "columns"))
 }
 
 // Expert e adds its row times 10(e+1) to the row. Nobody chooses experts 2 and 3, so one rank is routed nothing.
