@@ -105,6 +105,7 @@ func (x Value) ReLU() Value {
 func (x Value) Select(ifTrue, ifFalse Value) Value { return x.apply(ir.Select, ifTrue, ifFalse) }
 
 // Cast converts x. Floats become integers by truncation, saturating at the type's bounds.
+// The terms of a partial sum are converted one by one, so Reshard first where they are large and cancel.
 func (x Value) Cast(d DType) Value { return x.with(x.here().Cast(x.v, ir.DType(d))) }
 
 // Scale is x × c.

@@ -7,7 +7,7 @@ import (
 )
 
 // Sum adds the elements along the dimensions, or along all of them, which the result lacks. Like
-// every reduction and product, it accumulates in at least f32.
+// every reduction and product, it accumulates in at least f32 on each rank. Ranks' terms are added in x's dtype.
 func (x Value) Sum(dims ...int) Value { return x.fold(ir.Sum, dims) }
 
 // SumSquares is Sum of the squares. For a 16-bit x the result is f32.

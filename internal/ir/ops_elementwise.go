@@ -67,10 +67,16 @@ func unary(f func(float64) float64, c string, zeros zeroRule, derivative func(f 
 	return s
 }
 
-// extremumSlope splits a tie evenly, as PyTorch does.
-func extremumSlope(f formula, i int, dy, y *Value, x []*Value) *Value {
-	share := f.of(Select, f.of(Equal, x[0], x[1]), f.number(0.5), f.number(1))
-	return f.mul(dy, f.of(Select, f.of(Equal, x[i], y), share, f.number(0)))
+// extremumSlope splits a tie evenly, as PyTorch does. It does not look for the result among the operands,
+// which may have been made again with other rounding.
+func extremumSlope(greatest bool) func(f formula, i int, dy, _ *Value, x []*Value) *Value {
+	return func(f formula, i int, dy, _ *Value, x []*Value) *Value {
+		loses, wins := f.of(Less, x[i], x[1-i]), f.of(Less, x[1-i], x[i])
+		if !greatest {
+			loses, wins = wins, loses
+		}
+		return f.mul(dy, f.of(Select, wins, f.number(1), f.of(Select, loses, f.number(0), f.number(0.5))))
+	}
 }
 
 func arithmetic() map[*Op]Scalar {
@@ -106,10 +112,10 @@ func arithmetic() map[*Op]Scalar {
 				}
 				return f.of(Div, dy, x[1])
 			}},
-		Maximum: {arity: 2, C: "a > b || a != a ? a : b", zeros: zeroIfAll, slope: extremumSlope,
+		Maximum: {arity: 2, C: "a > b || a != a ? a : b", zeros: zeroIfAll, slope: extremumSlope(true),
 			Float: func(a, b, _ float64) float64 { return max(a, b) },
 			Int:   func(a, b, _ int64) int64 { return max(a, b) }},
-		Minimum: {arity: 2, C: "a < b || a != a ? a : b", zeros: zeroIfAll, slope: extremumSlope,
+		Minimum: {arity: 2, C: "a < b || a != a ? a : b", zeros: zeroIfAll, slope: extremumSlope(false),
 			Float: func(a, b, _ float64) float64 { return min(a, b) },
 			Int:   func(a, b, _ int64) int64 { return min(a, b) }},
 		Pow: {arity: 2, C: "pow(a, b)",
@@ -118,7 +124,8 @@ func arithmetic() map[*Op]Scalar {
 				if i == 1 {
 					return f.mul(dy, f.of(Select, f.of(Equal, x[0], f.number(0)), f.number(0), f.mul(y, f.of(Log, x[0]))))
 				}
-				return f.mul(dy, f.mul(x[1], f.of(Pow, x[0], f.of(Sub, x[1], f.number(1)))))
+				slope := f.mul(x[1], f.of(Pow, x[0], f.of(Sub, x[1], f.number(1))))
+				return f.mul(dy, f.of(Select, f.of(Equal, x[1], f.number(0)), f.number(0), slope))
 			}},
 		Neg: {arity: 1, C: "-a", zeros: zeroIfAll, linear: []uint64{1},
 			Float: func(a, _, _ float64) float64 { return -a },

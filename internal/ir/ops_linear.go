@@ -175,15 +175,18 @@ func foldGrad(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
 // reducedSlope is the gradient of y, the max, min or product of the terms x, given the means to
 // combine values as the terms were.
 func (f formula) reducedSlope(r Reducer, x, y, dy *Value, combine func(*Value, Reducer) *Value) *Value {
-	if r != Prod {
+	narrow := f.dtype
+	f.dtype = Wide(narrow) // counts and products leave the range of 16 bits
+	if dy = f.Cast(dy, f.dtype); r != Prod {
 		hit := f.Cast(f.of(Equal, x, y), f.dtype)
-		return f.mul(dy, f.of(Div, hit, combine(hit, Sum)))
+		return f.Cast(f.mul(dy, f.of(Div, hit, combine(hit, Sum))), narrow)
 	}
+	x = f.Cast(x, f.dtype)
 	// The product of the other terms, without dividing by zero.
 	zero := f.of(Equal, x, f.number(0))
 	isZero, nonZero := f.Cast(zero, f.dtype), f.of(Select, zero, f.number(1), x)
 	othersNonZero := f.of(Equal, combine(isZero, Sum), isZero)
-	return f.mul(dy, f.of(Select, othersNonZero, f.of(Div, combine(nonZero, Prod), nonZero), f.number(0)))
+	return f.Cast(f.mul(dy, f.of(Select, othersNonZero, f.of(Div, combine(nonZero, Prod), nonZero), f.number(0))), narrow)
 }
 
 // Reduce removes the given ascending dimensions, one run of adjacent ones at a time. Squares are

@@ -142,7 +142,14 @@ func (c *chain) fused(escapes []bool) *ir.Node {
 	for _, m := range members {
 		step := ir.Step{Op: m.Op, DType: m.Out[0].Type.DType}
 		for _, v := range m.In {
-			step.Args = append(step.Args, slices.Index(values, v))
+			arg := slices.Index(values, v)
+			// A comparison must see the number that is stored, and not the wider one that the chain carries.
+			unrounded := slices.Contains(members, v.Node) && v.Node.Op != ir.Cast
+			if d := v.Type.DType; unrounded && d.IsFloat() && ir.Wide(d) != d && !step.DType.IsFloat() {
+				body.Steps = append(body.Steps, ir.Step{Op: ir.Cast, DType: d, Args: []int{arg}})
+				arg, values = len(values), append(values, nil)
+			}
+			step.Args = append(step.Args, arg)
 		}
 		if v := m.Out[0]; escapes[v.ID] {
 			v.Node, n.Out, body.Results = n, append(n.Out, v), append(body.Results, len(values))

@@ -115,7 +115,20 @@ func droppedValues(g *ir.Graph, r Recompute) []bool {
 			}
 		}
 	}
+	for _, n := range g.Nodes {
+		for i := 0; i < len(n.In) && seeksExtremum(n); i++ {
+			if v := n.In[i].Base(); !v.Node.Transient {
+				dropped[v.ID] = false
+			}
+		}
+	}
 	return dropped
+}
+
+// seeksExtremum reports whether a node looks for a max or min among the terms. They must be the very numbers
+// that the forward pass had, and a copy may be fused with other work and so rounded differently.
+func seeksExtremum(n *ir.Node) bool {
+	return n.Op == ir.Equal && n.Stage == ir.Backward && n.In[0].Type.DType.IsFloat() && n.In[1].Base().Node.Op != ir.Const
 }
 
 func multiplies(n *ir.Node) bool { return n.Op == ir.MatMul || n.Op == ir.GroupedMatMul }

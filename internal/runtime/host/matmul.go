@@ -36,6 +36,14 @@ func (m matrix[T]) flip() matrix[T] {
 	return m
 }
 
+// place turns a stored row and column into those that they stand for, and back.
+func (m matrix[T]) place(i, j int) (row, column int) {
+	if m.flipped {
+		return j, i
+	}
+	return i, j
+}
+
 // load fills the matrix from rows of t that begin at the given element and lie stride apart.
 func (m matrix[T]) load(t tensor, at, stride int) {
 	for i := range m.rows {
@@ -92,9 +100,32 @@ func matMul[T float](l *launch, w *workspace) {
 				combine(ir.Sum, c.row(r), bias)
 			}
 		}
-		gemm(1, factor[T](w, l.in[0], i), factor[T](w, l.in[1], i), 1, c)
+		a, b := factor[T](w, l.in[0], i), factor[T](w, l.in[1], i)
+		gemm(1, a, b, 1, c)
+		spreadNonFinite(a, b, c)
 		if isNarrow(out) {
 			c.store(out, at, columns)
+		}
+	}
+}
+
+// spreadNonFinite adds the products of zeros in a with infinities and NaNs in b. gonum skips them and a GPU
+// does not, so without this a fault could hide on the CPU.
+func spreadNonFinite[T float](a, b, c matrix[T]) {
+	if b.flipped && !a.flipped { // gonum takes dot products, which skip nothing
+		return
+	}
+	for r := range b.rows {
+		for s, x := range b.row(r) {
+			if x-x == 0 {
+				continue
+			}
+			k, j := b.place(r, s)
+			for i := range c.rows {
+				if row, column := a.place(i, k); a.row(row)[column] == 0 {
+					c.row(i)[j] = x - x
+				}
+			}
 		}
 	}
 }
