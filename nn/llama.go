@@ -68,7 +68,7 @@ func (m *llama) layers(s sequences) []layer {
 	angles := s.positions().Cast(graph.F32).Reshape(-1, 1).Mul(frequencies)
 	cos, sin := angles.Cos(), angles.Sin()
 
-	layers := []layer{func(a *activations) { a.x = m.embed.Apply(a.x) }}
+	layers := []layer{func(a *activations) { a.x = m.lookUp(s, a.x) }}
 	for i, l := range m.blocks {
 		options := graph.AttentionOptions{Dropout: c.AttentionDropout}
 		if !c.FullLayers.Has(int64(i)) {
@@ -94,6 +94,16 @@ func (m *llama) layers(s sequences) []layer {
 		}))
 	}
 	return append(layers, func(a *activations) { a.x = m.head.Logits(m.norm.Apply(a.x)) })
+}
+
+// lookUp embeds ids. As with PyTorch's padding_idx, the pad token's row gets no gradient from here.
+func (m *llama) lookUp(s sequences, ids graph.Value) graph.Value {
+	c, rows := m.config, m.embed.Apply(ids)
+	if !c.HasPad {
+		return rows
+	}
+	pad := s.b.Scalar(graph.I32, float64((c.PadToken+c.Vocab)%c.Vocab))
+	return ids.Reshard(s.residual()).Equal(pad).Reshape(-1, 1).Select(rows.Detach(), rows)
 }
 
 // rotaryFrequencies are the radians by which each pair turns from one position to the next.

@@ -30,6 +30,10 @@ type Config struct {
 	NormEps, InitStd float64
 	Activation       Activation
 
+	// With HasPad, a lookup of PadToken gives its row no gradient. A negative id counts from the end.
+	HasPad   bool
+	PadToken int64
+
 	QKVBias, OutBias, MLPBias bool
 	QKNorm                    bool // an RMSNorm over each head's queries and keys
 

@@ -143,7 +143,11 @@ func (c Config) plainMembers() object {
 		"max_position_embeddings": whole(c.Positions),
 		"rms_norm_eps":            decimal(c.NormEps),
 		"attention_dropout":       decimal(c.AttentionDropout),
+		"pad_token_id":            null,
 	})
+	if c.HasPad {
+		members["pad_token_id"] = whole(c.PadToken)
+	}
 	if c.ModelType == "llama" || strings.HasPrefix(c.ModelType, "qwen3") {
 		members["attention_bias"] = strconv.FormatBool(c.QKVBias)
 	}

@@ -71,6 +71,7 @@ func readLlamaLike(f fields, defaults classDefaults) Config {
 	case c.Heads*c.HeadSize > MaxSize:
 		f.fail(fmt.Errorf("num_attention_heads × head_dim is %d; the limit is %d", c.Heads*c.HeadSize, MaxSize))
 	}
+	c.HasPad, c.PadToken = f.has("pad_token_id"), f.integer("pad_token_id", 0, -c.Vocab, c.Vocab-1)
 	c.RopeTheta, c.RopeScaling = readRope(f, c.Positions, cmp.Or(defaults.ropeTheta, 10000))
 	return c
 }
