@@ -65,6 +65,7 @@ func (c Config) exportMembers() (object, error) {
 		}
 	} else {
 		delete(members, "rope_parameters")
+		delete(members, originalPositions)
 		delete(members, "layer_types")
 		maps.Copy(members, c.members())
 	}
@@ -172,7 +173,7 @@ func (s RopeScaling) json() string {
 	if s.Kind == RopeLlama3 {
 		members["low_freq_factor"] = decimal(s.LowFreqFactor)
 		members["high_freq_factor"] = decimal(s.HighFreqFactor)
-		members["original_max_position_embeddings"] = whole(s.OriginalPositions)
+		members[originalPositions] = whole(s.OriginalPositions)
 	}
 	return members.format("  ")
 }

@@ -23,7 +23,7 @@ func readLlama(f fields) Config {
 
 func readMistral(f fields) Config {
 	c := readLlamaLike(f, classDefaults{positions: 131072, kvHeads: 8})
-	readWindow(f, &c, defaultWindow, 0)
+	readWindow(f, &c, defaultWindow, 0, f.texts("layer_types"))
 	return c
 }
 
@@ -94,14 +94,14 @@ const (
 
 func readQwenWindow(f fields, c *Config) {
 	if f.flag("use_sliding_window", false) {
-		readWindow(f, c, defaultWindow, f.integer("max_window_layers", 28, 0, MaxSize))
+		readWindow(f, c, defaultWindow, f.integer("max_window_layers", 28, 0, MaxSize), f.texts("layer_types"))
 	}
 }
 
-// readWindow reads the sliding window. Unless layer_types says otherwise, the first fullLayers attend
-// to everything.
-func readWindow(f fields, c *Config, fallback, fullLayers int64) {
-	window, kinds := f.integer("sliding_window", 0, 0, MaxSize), f.texts("layer_types")
+// readWindow reads the sliding window. Unless kinds says otherwise, the first fullLayers attend to
+// everything. kinds is layer_types, in the families for which transformers reads it.
+func readWindow(f fields, c *Config, fallback, fullLayers int64, kinds []string) {
+	window := f.integer("sliding_window", 0, 0, MaxSize)
 	if f.absent("sliding_window") {
 		window = fallback
 	}
@@ -115,8 +115,9 @@ func readWindow(f fields, c *Config, fallback, fullLayers int64) {
 	for layer := range c.Layers {
 		if len(kinds) > 0 && kinds[layer] == fullLayer || len(kinds) == 0 && layer < fullLayers {
 			full.add(layer)
-		} else {
-			c.SlidingWindow = window
+		} else if c.SlidingWindow = window; window == 0 && f.has("sliding_window") {
+			// To transformers this is a window that hides every token, not the lack of one.
+			f.reject("sliding_window", "positive, or null for no window")
 		}
 	}
 	if c.SlidingWindow > 0 {

@@ -11,7 +11,7 @@ const MaxExperts = 4096
 
 func readMixtral(f fields) Config {
 	c := readLlamaLike(f, classDefaults{positions: 131072, kvHeads: 8, normEps: 1e-5, ropeTheta: 1e6})
-	readWindow(f, &c, 0, 0)
+	readWindow(f, &c, 0, 0, nil)
 	c.Mixture = readMixture(f, "num_local_experts", "num_experts")
 	c.Mixture.FFN, c.Mixture.Normalized = c.FFN, true
 	if f.nonNegative("router_jitter_noise", 0) != 0 {
@@ -25,7 +25,7 @@ func readQwen3MoE(f fields) Config {
 	c.QKVBias = f.flag("attention_bias", false)
 	c.OutBias, c.QKNorm = c.QKVBias, true
 	if f.flag("use_sliding_window", false) {
-		readWindow(f, &c, defaultWindow, 0)
+		readWindow(f, &c, defaultWindow, 0, nil)
 	}
 	c.Mixture = readMixture(f, "num_experts", "num_local_experts")
 	c.Mixture.FFN, c.Mixture.Normalized = f.size("moe_intermediate_size", MaxSize), f.flag("norm_topk_prob", false)

@@ -56,6 +56,10 @@ func parseText(text string) (Config, error) {
 	if f.flag("add_cross_attention", false) {
 		f.unsupported("add_cross_attention", "decoder-only models")
 	}
+	// transformers takes a null here for false.
+	if !f.flag("is_causal", f.absent("is_causal")) {
+		f.unsupported("is_causal", "true")
+	}
 	config := family.read(f)
 	config.InitStd = f.nonNegative("initializer_range", 0.02)
 	if err != nil {

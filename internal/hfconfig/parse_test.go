@@ -54,6 +54,12 @@ var settings = []struct {
 	{"llama", `"rope_scaling":{"type":"linear","factor":2}`, func(c *Config) { c.RopeScaling = RopeScaling{Kind: RopeLinear, Factor: 2} }},
 	{"llama", `"rope_theta":5e5,"rope_scaling":{"rope_type":"llama3",` + llama3Rope + "}", withLlama3Rope},
 	{"llama", `"rope_parameters":{"rope_theta":5e5,"rope_type":"llama3",` + llama3Rope + "}", withLlama3Rope},
+	{"llama", `"original_max_position_embeddings":32,"rope_theta":5e5,"rope_scaling":{"rope_type":"llama3",` + llama3Rope + "}", func(c *Config) {
+		withLlama3Rope(c)
+		c.RopeScaling.OriginalPositions = 32
+	}},
+	{"llama", `"is_causal":true`, func(*Config) {}},
+	{"qwen2", `"sliding_window":0,"use_sliding_window":true`, func(c *Config) { c.QKVBias = true }},
 	{"llama", `"pad_token_id":0`, func(c *Config) { c.HasPad = true }},
 	{"llama", `"pad_token_id":-100`, func(c *Config) { c.HasPad, c.PadToken = true, -100 }},
 	{"gpt2", `"pad_token_id":100`, func(*Config) {}},
@@ -81,6 +87,16 @@ func TestSettings(t *testing.T) {
 		}
 		s.change(&want)
 		requireSameModel(t, want, parse(t, sample(s.modelType, s.more)))
+	}
+}
+
+func TestLayerTypesCountOnlyInDenseFamilies(t *testing.T) {
+	const more = `"use_sliding_window":true,"sliding_window":16,"layer_types":["full_attention","sliding_attention"],` +
+		`"num_experts":2,"num_experts_per_tok":1,"moe_intermediate_size":8`
+	for modelType, counts := range map[string]bool{"mistral": true, "qwen2": true, "qwen3": true, "mixtral": false, "qwen3_moe": false} {
+		c := parse(t, sample(modelType, more))
+		require.EqualValues(t, 16, c.SlidingWindow, modelType)
+		require.Equal(t, counts, c.FullLayers.Has(0), modelType)
 	}
 }
 
@@ -120,6 +136,9 @@ func TestRefusals(t *testing.T) {
 		{llama(`"rope_parameters":{"partial_rotary_factor":0.5}`), "partial_rotary_factor 0.5"},
 		{llama(`"quantization_config":{}`), "quantization_config"},
 		{sample("gpt2", `"add_cross_attention":true`), "add_cross_attention"},
+		{sample("gpt2", `"is_causal":false`), "is_causal false is not supported"},
+		{llama(`"is_causal":null`), "is_causal null is not supported"},
+		{sample("mistral", `"sliding_window":0`), "sliding_window is 0; it must be positive, or null"},
 		{sample("gpt2", `"hidden_size":32`), "differ"},
 		{sample("mistral", `"layer_types":["full_attention"]`), "layer_types has 1 entries"},
 		{sample("mixtral", `"num_experts_per_tok":2`), "num_local_experts"},

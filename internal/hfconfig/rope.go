@@ -2,6 +2,8 @@ package hfconfig
 
 import "errors"
 
+const originalPositions = "original_max_position_embeddings"
+
 // readRope reads both spellings: rope_theta beside rope_scaling, and rope_parameters for both.
 // As in transformers, rope_scaling wins over rope_parameters, and their keys over the top level's.
 func readRope(f fields, positions int64, defaultTheta float64) (theta float64, scaling RopeScaling) {
@@ -31,20 +33,21 @@ func readRope(f fields, positions int64, defaultTheta float64) (theta float64, s
 	case RopeLinear.String():
 		scaling = RopeScaling{Kind: RopeLinear, Factor: ropeFactor(rope, "factor")}
 	case RopeLlama3.String():
-		scaling = readLlama3Scaling(rope, positions)
+		scaling = readLlama3Scaling(rope)
+		// For this key alone, the top level wins.
+		scaling.OriginalPositions = f.sizeOr(originalPositions, rope.sizeOr(originalPositions, positions))
 	default:
 		rope.unsupported(kindKey, "default, linear, llama3")
 	}
 	return theta, scaling
 }
 
-func readLlama3Scaling(rope fields, positions int64) RopeScaling {
+func readLlama3Scaling(rope fields) RopeScaling {
 	scaling := RopeScaling{
-		Kind:              RopeLlama3,
-		Factor:            ropeFactor(rope, "factor"),
-		LowFreqFactor:     ropeFactor(rope, "low_freq_factor"),
-		HighFreqFactor:    ropeFactor(rope, "high_freq_factor"),
-		OriginalPositions: rope.sizeOr("original_max_position_embeddings", positions),
+		Kind:           RopeLlama3,
+		Factor:         ropeFactor(rope, "factor"),
+		LowFreqFactor:  ropeFactor(rope, "low_freq_factor"),
+		HighFreqFactor: ropeFactor(rope, "high_freq_factor"),
 	}
 	// The blend between the two bands divides by their difference.
 	if scaling.HighFreqFactor <= scaling.LowFreqFactor {
