@@ -1,11 +1,36 @@
 package nn
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/lockstep-ml/lockstep/internal/hfconfig"
+)
 
 // Architecture words what decides the model's function and does not show in the shapes of its parameters.
 // Checkpoints keep it, to tell models apart, so the wording never changes.
 func (m *Model) Architecture() string {
 	c := m.config
-	return fmt.Sprintf("%s, %d heads, %d key-value heads, %v, norm eps %g, rope theta %g",
+	words := fmt.Sprintf("%s, %d heads, %d key-value heads, %v, norm eps %g, rope theta %g",
 		c.ModelType, c.Heads, c.KVHeads, c.Activation, c.NormEps, c.RopeTheta)
+	mention := func(applies bool, format string, args ...any) {
+		if applies {
+			words += ", " + fmt.Sprintf(format, args...)
+		}
+	}
+	var full []int64
+	for layer := range c.Layers {
+		if c.FullLayers.Has(layer) {
+			full = append(full, layer)
+		}
+	}
+	s := c.RopeScaling
+	mention(s.Kind != hfconfig.RopeNone, "%v rope scaling by %g", s.Kind, s.Factor)
+	mention(s.Kind == hfconfig.RopeLlama3, "frequency factors %g and %g of %d positions", s.LowFreqFactor, s.HighFreqFactor, s.OriginalPositions)
+	mention(c.SlidingWindow > 0, "window %d", c.SlidingWindow)
+	mention(full != nil, "no window on layers %v", full)
+	mention(c.Mixture.Experts > 0, "top %d experts", c.Mixture.PerToken)
+	mention(c.Mixture.Normalized, "normalized routing")
+	mention(c.UnscaledAttention, "unscaled attention")
+	mention(c.ScaleByInverseLayer, "attention divided by layer number")
+	return words
 }
