@@ -53,6 +53,13 @@ type fileTensor struct {
 
 func (t fileTensor) ofExpert() bool { return len(t.parts[0].shape) == 3 }
 
+func (t fileTensor) elements() int64 {
+	if t.ofExpert() {
+		return t.Shape[0] * t.Shape[1]
+	}
+	return int64(len(t.parts)) * t.parts[0].elements()
+}
+
 // eachRow visits the rows of an expert's matrix, and their places in the parameter.
 func (t fileTensor) eachRow(matrix, param []float32, visit func(own, stacked []float32)) {
 	shape := t.parts[0].shape
@@ -106,6 +113,7 @@ func transpose(data []float32, rows int64) []float32 {
 type Weights struct {
 	files   *safetensors.Set
 	tensors []fileTensor
+	sources []source // of each tensor
 }
 
 // OpenWeights opens the weights that came with the model and checks that they match it. It returns
@@ -124,48 +132,18 @@ func (m *Model) OpenWeights() (*Weights, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	w := &Weights{files, tensors}
-	if err := w.match(); err != nil {
+	w := &Weights{files: files, tensors: tensors}
+	if err := w.match(m.config.Tied); err != nil {
 		return nil, errors.Join(fmt.Errorf("%s: %w", m.folder, err), files.Close())
 	}
 	return w, nil
 }
 
-// ignorable matches what checkpoints hold beside their parameters: masks, rotary tables, and a copy
-// of a tied head.
-var ignorable = regexp.MustCompile(`\.attn\.(masked_)?bias$|\.inv_freq$|^lm_head\.weight$`)
-
-func (w *Weights) match() error {
-	used := map[string]bool{}
-	for i := range w.tensors {
-		t := &w.tensors[i]
-		shape, found := w.files.Shape(t.Name)
-		if _, bare, _ := strings.Cut(t.Name, "."); !found && t.Name != "lm_head.weight" { // saved without its head
-			if shape, found = w.files.Shape(bare); found {
-				t.Name = bare
-			}
-		}
-		switch {
-		case !found:
-			return fmt.Errorf("the weights lack %s", t.Name)
-		case !slices.Equal(shape, t.Shape):
-			return fmt.Errorf("%s has shape %v where config.json implies %v", t.Name, shape, t.Shape)
-		}
-		used[t.Name] = true
-	}
-	for _, name := range w.files.Names() {
-		if !used[name] && !ignorable.MatchString(name) {
-			return fmt.Errorf("the weights hold %s, for which config.json has no place", name)
-		}
-	}
-	return nil
-}
-
 // Load hands each parameter to set, such as a session's Set, one at a time.
 func (w *Weights) Load(set func(name string, t tensor.Tensor) error) error {
 	var stack []float32
-	for _, t := range w.tensors {
-		data, err := w.files.Float32s(t.Name)
+	for i, t := range w.tensors {
+		data, err := w.files.Part(w.sources[i].Name, w.sources[i].start, t.elements())
 		if err != nil {
 			return err
 		}
@@ -235,7 +213,7 @@ func (m *Model) Export(folder string, get func(name string) (*tensor.Dense, erro
 		case t.transposed:
 			return transpose(params, t.Shape[1]), nil
 		case t.ofExpert():
-			data = make([]float32, t.Shape[0]*t.Shape[1])
+			data = make([]float32, t.elements())
 			t.eachRow(data, params, func(own, stacked []float32) { copy(own, stacked) })
 			return data, nil
 		}

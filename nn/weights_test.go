@@ -7,10 +7,12 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"gorgonia.org/tensor"
 
 	"github.com/lockstep-ml/lockstep/internal/safetensors"
 	"github.com/lockstep-ml/lockstep/internal/tokens"
@@ -112,12 +114,72 @@ func TestWeightsThatDoNotMatchAreRefused(t *testing.T) {
 	for want, spoil := range map[string]func(map[string]stored){
 		"lack " + norm:          func(all map[string]stored) { delete(all, norm) },
 		norm + " has shape [1]": func(all map[string]stored) { all[norm] = stored{[]int64{1}, []float32{1}} },
-		"hold extra.weight":     func(all map[string]stored) { all["extra.weight"] = all[norm] },
+		"set tie_word_embeddings to false": func(all map[string]stored) {
+			head := all["model.embed_tokens.weight"]
+			head.values = slices.Clone(head.values)
+			head.values[len(head.values)-1]++
+			all["lm_head.weight"] = head
+		},
+		"hold extra.weight": func(all map[string]stored) { all["extra.weight"] = all[norm] },
 	} {
 		tensors := tensorsIn(t, folder)
 		spoil(tensors)
 		_, err := open(t, saveSharded(t, folder, tensors)).OpenWeights()
 		require.ErrorContains(t, err, want)
+	}
+}
+
+// loaded is the parameters that a folder's weights give.
+func loaded(t *testing.T, folder string) map[string]any {
+	weights, err := open(t, folder).OpenWeights()
+	require.NoError(t, err)
+	defer weights.Close()
+	all := map[string]any{}
+	require.NoError(t, weights.Load(func(name string, x tensor.Tensor) error {
+		all[name] = x.Data()
+		return nil
+	}))
+	return all
+}
+
+func TestTiedWeightsMayBeStoredUnderEitherName(t *testing.T) {
+	for folder, embedding := range map[string]string{"testdata/gpt2": "transformer.wte.weight", "testdata/llama3-tied": "model.embed_tokens.weight"} {
+		tensors := tensorsIn(t, folder)
+		want := loaded(t, saveSharded(t, folder, tensors))
+		tensors["lm_head.weight"] = tensors[embedding]
+		require.Equal(t, want, loaded(t, saveSharded(t, folder, tensors)))
+		delete(tensors, embedding)
+		require.Equal(t, want, loaded(t, saveSharded(t, folder, tensors)))
+	}
+}
+
+func TestFusedExpertsLoadAsSeparateOnesDo(t *testing.T) {
+	for folder, stacks := range map[string]map[string][]string{
+		"testdata/qwen3-moe":        {"gate_up_proj": {"gate_proj", "up_proj"}, "down_proj": {"down_proj"}},
+		"testdata/mixtral-balanced": {"gate_up_proj": {"w1", "w3"}, "down_proj": {"w2"}},
+	} {
+		separate, fused := tensorsIn(t, folder), map[string]stored{}
+		rename := strings.NewReplacer("block_sparse_moe", "mlp").Replace
+		for name, x := range separate {
+			if !strings.Contains(name, ".experts.") {
+				fused[rename(name)] = x
+			}
+			mlp, isRouter := strings.CutSuffix(name, ".gate.weight")
+			if !isRouter {
+				continue
+			}
+			for stack, matrices := range stacks {
+				var all stored
+				for expert := range x.shape[0] {
+					for _, matrix := range matrices {
+						m := separate[fmt.Sprintf("%s.experts.%d.%s.weight", mlp, expert, matrix)]
+						all = stored{[]int64{x.shape[0], int64(len(matrices)) * m.shape[0], m.shape[1]}, append(all.values, m.values...)}
+					}
+				}
+				fused[rename(mlp)+".experts."+stack] = all
+			}
+		}
+		require.Equal(t, loaded(t, saveSharded(t, folder, separate)), loaded(t, saveSharded(t, folder, fused)))
 	}
 }
 

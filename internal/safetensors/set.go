@@ -3,6 +3,7 @@
 package safetensors
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -83,26 +84,55 @@ func (s *Set) Shape(name string) ([]int64, bool) {
 
 // Float32s reads one F32, BF16, F16 or F64 tensor, in row-major order.
 func (s *Set) Float32s(name string) ([]float32, error) {
+	return s.Part(name, 0, s.tensors[name].elements())
+}
+
+// Part is Float32s for count elements, from the one at start.
+func (s *Set) Part(name string, start, count int64) ([]float32, error) {
 	t, ok := s.tensors[name]
 	if !ok {
 		return nil, fmt.Errorf("%s: has no tensor %q", s.path, name)
 	}
-	values, err := t.read()
+	values, err := t.read(start, count)
 	if err != nil {
 		return nil, fmt.Errorf("%s: tensor %q: %w", t.file.Name(), name, err)
 	}
 	return values, nil
 }
 
-func (t tensor) read() ([]float32, error) {
+// Equal reports whether two tensors have the same shape and values. It holds neither in memory.
+func (s *Set) Equal(a, b string) (bool, error) {
+	if !slices.Equal(s.tensors[a].Shape, s.tensors[b].Shape) {
+		return false, nil
+	}
+	for start, total := int64(0), s.tensors[a].elements(); start < total; start += chunkElements {
+		count := min(total-start, chunkElements)
+		x, errX := s.Part(a, start, count)
+		y, errY := s.Part(b, start, count)
+		// Compare, unlike Equal, takes one NaN for another.
+		if err := cmp.Or(errX, errY); err != nil || slices.Compare(x, y) != 0 {
+			return false, err
+		}
+	}
+	return true, nil
+}
+
+func (t tensor) elements() int64 {
+	count, _ := elementCount(t.Shape) // checked with the header
+	return count
+}
+
+func (t tensor) read(start, count int64) ([]float32, error) {
 	format, ok := floatFormats[t.DType]
 	if !ok {
 		return nil, fmt.Errorf("the dtype %.20q is not supported; supported: F32, BF16, F16, F64", t.DType)
 	}
-	count := (t.Offsets[1] - t.Offsets[0]) / format.width
+	if start < 0 || count < 0 || count > t.elements()-start {
+		return nil, fmt.Errorf("the shape %v has no %d elements from %d", t.Shape, count, start)
+	}
 	values := make([]float32, count)
 	buffer := make([]byte, min(count, chunkElements)*format.width)
-	offset := t.dataStart + t.Offsets[0]
+	offset := t.dataStart + t.Offsets[0] + start*format.width
 	for chunk := range slices.Chunk(values, chunkElements) {
 		raw := buffer[:int64(len(chunk))*format.width]
 		if _, err := t.file.ReadAt(raw, offset); errors.Is(err, io.EOF) {
