@@ -3,6 +3,7 @@ package nn
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -12,7 +13,9 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/hfconfig"
 	"github.com/lockstep-ml/lockstep/internal/safetensors"
+	"github.com/lockstep-ml/lockstep/internal/textfile"
 )
 
 // A paramShape is a parameter's name and shape.
@@ -126,7 +129,7 @@ func (m *Model) OpenWeights() (*Weights, error) {
 	if err != nil {
 		return nil, err
 	}
-	files, err := safetensors.Open(m.folder)
+	files, err := m.openFiles()
 	if errors.Is(err, safetensors.ErrNoWeights) {
 		return nil, nil
 	} else if err != nil {
@@ -137,6 +140,17 @@ func (m *Model) OpenWeights() (*Weights, error) {
 		return nil, errors.Join(fmt.Errorf("%s: %w", m.folder, err), files.Close())
 	}
 	return w, nil
+}
+
+func (m *Model) openFiles() (*safetensors.Set, error) {
+	if m.config.WeightsFile == "" {
+		return safetensors.Open(m.folder)
+	}
+	files, err := safetensors.OpenNamed(m.folder, m.config.WeightsFile)
+	if err != nil {
+		return nil, fmt.Errorf("transformers_weights in %s: %w", filepath.Join(m.folder, configFile), err)
+	}
+	return files, nil
 }
 
 // Load hands each parameter to set, such as a session's Set, one at a time.
@@ -186,8 +200,8 @@ func (m *Model) ExportOrder() ([]string, error) {
 }
 
 // Export writes config.json and f32 safetensors that transformers loads, asking get for one
-// parameter at a time. It replaces the folder's config and weights, whichever model's they are. A
-// failure leaves the weights as they were.
+// parameter at a time, and copies the generation_config.json of the model's folder. It replaces those
+// files whichever model's they are. A failure to write the weights leaves them as they were.
 func (m *Model) Export(folder string, get func(name string) (*tensor.Dense, error)) error {
 	tensors, err := m.fileTensors()
 	if err != nil {
@@ -222,11 +236,40 @@ func (m *Model) Export(folder string, get func(name string) (*tensor.Dense, erro
 	if err != nil {
 		return err
 	}
-	draft := filepath.Join(folder, "."+configFile+".partial")
-	if err := os.WriteFile(draft, config, 0o644); err != nil {
+	if err := replaceFile(folder, configFile, config); err != nil {
 		return err
 	}
-	return os.Rename(draft, filepath.Join(folder, configFile))
+	return m.copyGenerationConfig(folder)
+}
+
+// copyGenerationConfig keeps the tokens that end a generation, which config.json often lacks.
+func (m *Model) copyGenerationConfig(folder string) error {
+	const name = "generation_config.json"
+	path := filepath.Join(m.folder, name)
+	original, err := os.Stat(path)
+	if m.folder == "" || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if present, err := os.Stat(filepath.Join(folder, name)); err == nil && os.SameFile(original, present) {
+		return nil
+	}
+	text, err := textfile.Read(path, hfconfig.MaxFileBytes)
+	if err == nil {
+		err = replaceFile(folder, name, text)
+	}
+	if err != nil {
+		return fmt.Errorf("the export is written, but without %s: %w", name, err)
+	}
+	return nil
+}
+
+// replaceFile never writes through a link, which may lead into the Hugging Face cache.
+func replaceFile(folder, name string, content []byte) error {
+	draft := filepath.Join(folder, "."+name+".partial")
+	if err := os.WriteFile(draft, content, 0o644); err != nil {
+		return err
+	}
+	return os.Rename(draft, filepath.Join(folder, name))
 }
 
 // collect gets the parameters that the tensor is made from, one after another.

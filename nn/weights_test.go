@@ -183,6 +183,58 @@ func TestFusedExpertsLoadAsSeparateOnesDo(t *testing.T) {
 	}
 }
 
+func TestTheConfigMayNameItsWeights(t *testing.T) {
+	const source, index = "testdata/llama3-tied", "model.safetensors.index.json"
+	folder := saveSharded(t, source, tensorsIn(t, source))
+	sharded := loaded(t, folder)
+	require.NoError(t, os.Rename(filepath.Join(folder, index), filepath.Join(folder, "other.safetensors.index.json")))
+	require.NoError(t, os.CopyFS(filepath.Join(folder, "whole"), os.DirFS(source)))
+	text, err := os.ReadFile(filepath.Join(source, "config.json"))
+	require.NoError(t, err)
+	name := func(file string) {
+		named := fmt.Appendf(nil, `{"transformers_weights": %q, %s`, file, text[1:])
+		require.NoError(t, os.WriteFile(filepath.Join(folder, "config.json"), named, 0o600))
+	}
+	for file, want := range map[string]string{"missing.safetensors": "missing.safetensors", "../model.safetensors": "not inside"} {
+		name(file)
+		_, err := open(t, folder).OpenWeights()
+		require.ErrorContains(t, err, "transformers_weights")
+		require.ErrorContains(t, err, want)
+	}
+	name("other.safetensors.index.json")
+	require.Equal(t, sharded, loaded(t, folder))
+	name("whole/model.safetensors")
+	require.Equal(t, loaded(t, source), loaded(t, folder))
+}
+
+func TestExportCopiesTheGenerationConfig(t *testing.T) {
+	const name, settings = "generation_config.json", `{"eos_token_id": [2, 7]}`
+	base, linked, blobs := t.TempDir(), t.TempDir(), t.TempDir()
+	require.NoError(t, os.CopyFS(base, os.DirFS("testdata/llama3-tied")))
+	model := open(t, base)
+	weight := setup{}.start(t, model, 1, 4).weight
+	requireHolds := func(path, want string) {
+		text, err := os.ReadFile(path)
+		require.NoError(t, err)
+		require.Equal(t, want, string(text))
+	}
+	for folder, blob := range map[string]string{base: settings, linked: "{}"} {
+		path := filepath.Join(blobs, filepath.Base(folder))
+		require.NoError(t, os.WriteFile(path, []byte(blob), 0o600))
+		if err := os.Symlink(path, filepath.Join(folder, name)); err != nil {
+			t.Skip("no symbolic links:", err)
+		}
+	}
+	for _, folder := range []string{t.TempDir(), linked, base} {
+		require.NoError(t, model.Export(folder, weight))
+		requireHolds(filepath.Join(folder, name), settings)
+		info, err := os.Lstat(filepath.Join(folder, name))
+		require.NoError(t, err)
+		require.Equal(t, folder != base, info.Mode().IsRegular())
+	}
+	requireHolds(filepath.Join(blobs, filepath.Base(linked)), "{}")
+}
+
 func TestPresetsCountTheirPublishedParameters(t *testing.T) {
 	for name, want := range map[string]int64{"gpt2": 124_439_808, "llama-3.2-1b": 1_235_814_400, "llama-3.1-8b": 8_030_261_248} {
 		count, err := open(t, name).Parameters()

@@ -49,6 +49,9 @@ type Config struct {
 	UnscaledAttention   bool // scores are not divided by √HeadSize
 	ScaleByInverseLayer bool // scores are also divided by the layer's number, from 1
 
+	// WeightsFile is transformers_weights: the file or index to read in place of the usual ones.
+	WeightsFile string
+
 	source string // the JSON that this was parsed from, if any
 }
 

@@ -8,8 +8,9 @@ import (
 	"strings"
 )
 
-// JSON returns the config.json of an f32 export. A parsed config keeps its file's keys, and a field
-// that was changed since replaces its key. It is an error if the result would not parse back to c.
+// JSON returns the config.json of an f32 export. A parsed config keeps its file's keys, apart from those
+// that name other files, and a field that was changed since replaces its key. It is an error if the
+// result would not parse back to c.
 func (c Config) JSON() ([]byte, error) {
 	family, ok := families[c.ModelType]
 	if !ok {
@@ -19,6 +20,9 @@ func (c Config) JSON() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
+	// These name files that an export lacks.
+	delete(members, "transformers_weights")
+	delete(members, "auto_map")
 	if _, ok := members["architectures"]; !ok {
 		members["architectures"] = "[" + quote(family.architecture) + "]"
 	}
@@ -42,7 +46,7 @@ func (c Config) JSON() ([]byte, error) {
 }
 
 func (c Config) sameModel(other Config) bool {
-	c.source, other.source = "", ""
+	c.source, c.WeightsFile = other.source, other.WeightsFile
 	return c == other
 }
 

@@ -52,6 +52,12 @@ func TestExportKeepsTheFilesKeys(t *testing.T) {
 	}
 }
 
+func TestExportNamesNoOtherFiles(t *testing.T) {
+	config := parse(t, sample("llama", `"transformers_weights":"own.safetensors","auto_map":{"AutoModel":"own.Model"}`))
+	require.Equal(t, "own.safetensors", config.WeightsFile)
+	require.NotContains(t, export(t, config), "own.")
+}
+
 func TestExportFollowsChangedFields(t *testing.T) {
 	for _, s := range settings {
 		config := parse(t, sample(s.modelType, s.more))

@@ -60,13 +60,25 @@ func parseText(text string) (Config, error) {
 	if !f.flag("is_causal", f.absent("is_causal")) {
 		f.unsupported("is_causal", "true")
 	}
+	refuseCustomClass(f, family.architecture)
 	config := family.read(f)
+	config.WeightsFile = f.text("transformers_weights", "")
 	config.InitStd = f.nonNegative("initializer_range", 0.02)
 	if err != nil {
 		return Config{}, err
 	}
 	config.ModelType, config.source = modelType, text
 	return config, nil
+}
+
+// refuseCustomClass lets auto_map name a copy of the stock class, as the configs of many stock models do.
+func refuseCustomClass(f fields, stock string) {
+	const key = "AutoModelForCausalLM"
+	classes := f.nested("auto_map")
+	if class := classes.text(key, stock); class[strings.LastIndexByte(class, '.')+1:] != stock {
+		f.fail(fmt.Errorf("auto_map names the custom code %s, which is not supported; remove auto_map to take the model for a stock %s",
+			excerpt(classes.members[key]), stock))
+	}
 }
 
 func readActivation(f fields, key string, fallback Activation) Activation {

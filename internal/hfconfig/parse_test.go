@@ -33,6 +33,7 @@ func parse(t *testing.T, text string) Config {
 
 func requireSameModel(t *testing.T, want, got Config) {
 	want.source, got.source = "", ""
+	want.WeightsFile, got.WeightsFile = "", ""
 	require.Equal(t, want, got)
 }
 
@@ -58,6 +59,8 @@ var settings = []struct {
 		withLlama3Rope(c)
 		c.RopeScaling.OriginalPositions = 32
 	}},
+	{"llama", `"auto_map":{"AutoModelForCausalLM":"org/a.b--modeling.LlamaForCausalLM"}`, func(*Config) {}},
+	{"llama", `"auto_map":{"AutoTokenizer":["words.Words",null]}`, func(*Config) {}},
 	{"llama", `"is_causal":true`, func(*Config) {}},
 	{"qwen2", `"sliding_window":0,"use_sliding_window":true`, func(c *Config) { c.QKVBias = true }},
 	{"llama", `"pad_token_id":0`, func(c *Config) { c.HasPad = true }},
@@ -137,6 +140,7 @@ func TestRefusals(t *testing.T) {
 		{llama(`"quantization_config":{}`), "quantization_config"},
 		{sample("gpt2", `"add_cross_attention":true`), "add_cross_attention"},
 		{sample("gpt2", `"is_causal":false`), "is_causal false is not supported"},
+		{llama(`"auto_map":{"AutoModelForCausalLM":"own.MyLlamaForCausalLM"}`), `auto_map names the custom code "own.MyLlamaForCausalLM"`},
 		{llama(`"is_causal":null`), "is_causal null is not supported"},
 		{sample("mistral", `"sliding_window":0`), "sliding_window is 0; it must be positive, or null"},
 		{sample("gpt2", `"hidden_size":32`), "differ"},

@@ -42,11 +42,22 @@ func Open(dir string) (*Set, error) {
 	case slices.Contains(names, singleName):
 		return OpenFile(filepath.Join(dir, singleName))
 	case slices.Contains(names, indexName):
-		return openIndexed(dir)
+		return openIndexed(dir, indexName)
 	case slices.ContainsFunc(names, shardPattern.MatchString):
 		return openUnindexed(dir, names)
 	}
 	return nil, explainNoWeights(dir, names)
+}
+
+// OpenNamed opens the weights that one file of a folder holds or, if it is an index, lists.
+func OpenNamed(dir, name string) (*Set, error) {
+	switch {
+	case !filepath.IsLocal(name):
+		return nil, fmt.Errorf("%.200q is not inside %s", name, dir)
+	case strings.HasSuffix(name, ".index.json"):
+		return openIndexed(dir, name)
+	}
+	return OpenFile(filepath.Join(dir, name))
 }
 
 func listNames(dir string) ([]string, error) {
@@ -58,8 +69,8 @@ func listNames(dir string) ([]string, error) {
 	return names, err
 }
 
-func openIndexed(dir string) (*Set, error) {
-	path := filepath.Join(dir, indexName)
+func openIndexed(dir, index string) (*Set, error) {
+	path := filepath.Join(dir, index)
 	shardOf, err := readWeightMap(path)
 	if err != nil {
 		return nil, err
