@@ -22,9 +22,9 @@ dist:
 test:
 	go test ./...
 
-# The race detector needs a C compiler.
+# The race detector needs a C compiler. -short leaves out a few heavy tests whose goroutines others cover.
 race:
-	go test -race $(CONCURRENT)
+	go test -race -short $(CONCURRENT)
 
 demo: build
 	bin/lockstep estimate --model llama-3.1-8b --mesh fsdp=8,tp=8 --batch 8 --seq 8192

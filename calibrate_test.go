@@ -12,6 +12,9 @@ import (
 )
 
 func TestAClusterTimesItsOwnCollectives(t *testing.T) {
+	if testing.Short() {
+		t.Skip("sends gigabytes over loopback")
+	}
 	var results [4]*lockstep.Calibration
 	var ranks sync.WaitGroup
 	store := new(memoryStore)

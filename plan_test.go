@@ -111,6 +111,9 @@ func TestPlanRepeatsAndKeepsToWhatIsHeld(t *testing.T) {
 }
 
 func TestPlanSaysHowManyGPUsWouldDo(t *testing.T) {
+	if testing.Short() {
+		t.Skip("searches many cluster sizes")
+	}
 	o := lockstep.Options{MemoryLimit: 5 << 30}
 	_, err := lockstep.Plan(t.Context(), stackSearch(1, o))
 	noFit, ok := errors.AsType[*lockstep.NoFitError](err)
