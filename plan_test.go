@@ -68,6 +68,9 @@ func everyLayout(step nn.Step) (all []nn.Step) {
 }
 
 func TestPlanFindsWhatAnExhaustiveSearchDoes(t *testing.T) {
+	if testing.Short() {
+		t.Skip("compiles every layout")
+	}
 	for name, o := range map[string]lockstep.Options{
 		"one node":       {},
 		"a slow network": {Hardware: lockstep.Hardware{GPUsPerNode: 1, Network: 5e9}},
