@@ -66,7 +66,7 @@ func TestCollectivesAndTheirGradients(t *testing.T) {
 				loss := weighed(y, weights)
 				dx, err := G.Grad(loss, x)
 				require.NoError(t, err)
-				session := openTrace(t, dp(2), func(b *graph.Builder, im *gorgon.Importer) {
+				session := openTrace(t, onHost(dp(2)), func(b *graph.Builder, im *gorgon.Importer) {
 					im.Input(x, graph.PerRank("dp"))
 					im.Input(weights, graph.PerRank("dp"))
 					b.Output("y", im.Value(y))
@@ -103,7 +103,7 @@ func TestCollectivesAndTheirGradients(t *testing.T) {
 func TestCollectivesOfOneRankRunOnTheTapeMachine(t *testing.T) {
 	for name, c := range collectives {
 		t.Run(name, func(t *testing.T) {
-			requireAgreement(t, tensor.Float64, 1, func(s *sketch) *G.Node {
+			requireAgreement(t, tensor.Float64, onHost(dp(1)), func(s *sketch) *G.Node {
 				return must(c.op(s.weight(4, 3), graph.Axis{Name: "alone", Size: 1}))
 			})
 		})

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"reflect"
 	"slices"
+	"testing"
 
 	"github.com/stretchr/testify/require"
 	G "gorgonia.org/gorgonia"
@@ -17,12 +18,24 @@ import (
 	"github.com/lockstep-ml/lockstep/interop/gorgon"
 )
 
-var (
-	must = G.Must
-	host = lockstep.RunOptions{Backend: lockstep.Host}
-)
+var must = G.Must
 
 func dp(size int) graph.Mesh { return graph.Mesh{{Name: "dp", Size: size}} }
+
+// A place is where a test's graph runs.
+type place struct {
+	backend lockstep.Backend
+	mesh    graph.Mesh
+}
+
+func onHost(mesh graph.Mesh) place { return place{lockstep.Host, mesh} }
+
+func onGPU(t *testing.T) place {
+	if _, _, err := lockstep.LocalHardware(); err != nil {
+		t.Skip("needs a GPU:", err)
+	}
+	return place{lockstep.CUDA, dp(1)}
+}
 
 // A sketch is a Gorgonia graph under construction, with seeded values. Gorgonia's machines overwrite values,
 // so each side of a comparison builds its own.
@@ -115,16 +128,16 @@ func compile(t require.TestingT, job *graph.Job, err error) *lockstep.Program {
 	return program
 }
 
-func openModel(t require.TestingT, m gorgon.Model, mesh graph.Mesh) *lockstep.Session {
-	job, err := m.Trace(mesh)
-	session, err := m.Open(context.Background(), compile(t, job, err), host)
+func openModel(t require.TestingT, m gorgon.Model, at place) *lockstep.Session {
+	job, err := m.Trace(at.mesh)
+	session, err := m.Open(context.Background(), compile(t, job, err), lockstep.RunOptions{Backend: at.backend})
 	require.NoError(t, err)
 	return session
 }
 
-func openTrace(t require.TestingT, mesh graph.Mesh, step func(*graph.Builder, *gorgon.Importer)) *lockstep.Session {
-	job, err := graph.Trace(mesh, func(b *graph.Builder) { step(b, gorgon.NewImporter(b)) })
-	session, err := compile(t, job, err).Open(context.Background(), host)
+func openTrace(t require.TestingT, at place, step func(*graph.Builder, *gorgon.Importer)) *lockstep.Session {
+	job, err := graph.Trace(at.mesh, func(b *graph.Builder) { step(b, gorgon.NewImporter(b)) })
+	session, err := compile(t, job, err).Open(context.Background(), lockstep.RunOptions{Backend: at.backend})
 	require.NoError(t, err)
 	return session
 }
@@ -175,14 +188,11 @@ func onTape(t require.TestingT, nodes ...*G.Node) (values [][]float64) {
 
 // requireAgreement compares an expression's value with the tape machine's, and so too its gradients: both
 // Lockstep's own and the imported nodes of gorgonia.Grad. On several ranks, all first dimensions are sharded.
-func requireAgreement(t require.TestingT, d tensor.Dtype, ranks int, e expression) {
+func requireAgreement(t require.TestingT, d tensor.Dtype, at place, e expression) {
 	_, y, gradients := differentiated(t, d, e)
-	requireResults(t, d, ranks, e, onTape(t, append(G.Nodes{y}, gradients...)...))
-}
-
-func requireResults(t require.TestingT, d tensor.Dtype, ranks int, e expression, want [][]float64) {
+	want := onTape(t, append(G.Nodes{y}, gradients...)...)
 	s, y, gradients := differentiated(t, d, e)
-	session := openTrace(t, dp(ranks), func(b *graph.Builder, im *gorgon.Importer) {
+	session := openTrace(t, at, func(b *graph.Builder, im *gorgon.Importer) {
 		for _, n := range s.g.Inputs() {
 			if n.IsScalar() {
 				im.Input(n, graph.Layout{})

@@ -36,7 +36,7 @@ func TestUnnamedAndDuplicateNames(t *testing.T) {
 		sums = append(sums, must(G.Mean(n)))
 	}
 	loss := must(G.ReduceAdd(sums))
-	session := openModel(t, gorgon.Model{Loss: loss, Learnables: nodes, Outputs: G.Nodes{loss, nodes[0]}}, dp(2))
+	session := openModel(t, gorgon.Model{Loss: loss, Learnables: nodes, Outputs: G.Nodes{loss, nodes[0]}}, onHost(dp(2)))
 	defer session.Close()
 	require.NoError(t, session.SetFloat(gorgon.LearningRate, 1))
 	require.NoError(t, session.Step(t.Context()))
@@ -55,7 +55,7 @@ func TestValuesCrossInGorgoniasOwnTypes(t *testing.T) {
 			g := G.NewGraph()
 			for _, n := range []*G.Node{G.NodeFromAny(g, value), g.AddNode(G.NewConstant(value))} {
 				same := must(G.ApplyOp(G.Iop{}, n))
-				session := openModel(t, gorgon.Model{Outputs: G.Nodes{same}}, nil)
+				session := openModel(t, gorgon.Model{Outputs: G.Nodes{same}}, onHost(nil))
 				defer session.Close()
 				require.NoError(t, session.Step(t.Context()))
 				require.NoError(t, gorgon.Store(session, same))
@@ -85,7 +85,7 @@ func TestBindStandsForANodeThatCannotBeImported(t *testing.T) {
 	x := s.variable(s.listed(1, 2, 3))
 	sparse := must(G.Sparsemax(x))
 	y := must(G.Square(sparse))
-	session := openTrace(t, nil, func(b *graph.Builder, im *gorgon.Importer) {
+	session := openTrace(t, onHost(nil), func(b *graph.Builder, im *gorgon.Importer) {
 		im.Bind(sparse, im.Value(x).Scale(2).Reshape(3, 1))
 		b.Output("y", im.Value(y))
 	})
@@ -151,6 +151,6 @@ func TestALearnableNeedsAValue(t *testing.T) {
 	w := G.NewVector(G.NewGraph(), tensor.Float64, G.WithShape(2), G.WithName("w"))
 	model := gorgon.Model{Loss: must(G.Sum(w)), Learnables: G.Nodes{w}}
 	job, err := model.Trace(nil)
-	_, err = model.Open(t.Context(), compile(t, job, err), host)
+	_, err = model.Open(t.Context(), compile(t, job, err), lockstep.RunOptions{Backend: lockstep.Host})
 	require.ErrorContains(t, err, `"w" has no value`)
 }

@@ -107,14 +107,23 @@ func tapeTrainer(t testing.TB, s *sketch) (step func() (loss float64)) {
 }
 
 func TestModelsTrainAsOnTheTapeMachine(t *testing.T) {
+	modelsAgree(t, tensor.Float64, onHost(nil), onHost(dp(3)), onHost(graph.Mesh{{Name: "dp", Size: 2}, {Name: "more", Size: 2}}))
+}
+
+func TestGPUModelsTrainAsOnTheTapeMachine(t *testing.T) {
+	modelsAgree(t, tensor.Float32, onGPU(t))
+	modelsAgree(t, tensor.Float64, onGPU(t))
+}
+
+func modelsAgree(t *testing.T, d tensor.Dtype, places ...place) {
 	for name, loss := range models {
 		t.Run(name, func(t *testing.T) {
-			theirs := modelOf(tensor.Float64, loss)
+			theirs := modelOf(d, loss)
 			step := tapeTrainer(t, theirs)
 			losses := []float64{step(), step(), step()}
-			for _, mesh := range []graph.Mesh{nil, dp(3), {{Name: "dp", Size: 2}, {Name: "more", Size: 2}}} {
-				ours := modelOf(tensor.Float64, loss)
-				session := openModel(t, ours.Model, mesh)
+			for _, at := range places {
+				ours := modelOf(d, loss)
+				session := openModel(t, ours.Model, at)
 				defer session.Close()
 				require.NoError(t, session.SetFloat(gorgon.LearningRate, rate))
 				for _, want := range losses {
@@ -138,7 +147,7 @@ func TestTrainingMovesBetweenTheTapeMachineAndASession(t *testing.T) {
 	s := modelOf(tensor.Float64, models["mlp"])
 	step := tapeTrainer(t, s)
 	first := step()
-	session := openModel(t, s.Model, dp(2))
+	session := openModel(t, s.Model, onHost(dp(2)))
 	defer session.Close()
 	require.NoError(t, session.SetFloat(gorgon.LearningRate, rate))
 	require.NoError(t, session.Step(t.Context()))
@@ -173,7 +182,7 @@ func BenchmarkMLP(b *testing.B) {
 			})
 			b.Run(fmt.Sprintf("%s/%v/lockstep", size.name, d), func(b *testing.B) {
 				s := modelOf(d, size.loss)
-				session := openModel(b, s.Model, nil)
+				session := openModel(b, s.Model, onHost(nil))
 				defer session.Close()
 				require.NoError(b, session.SetFloat(gorgon.LearningRate, rate))
 				for b.Loop() {

@@ -135,20 +135,24 @@ var shapeCases = map[string]expression{
 	},
 }
 
-func TestOpsAgreeWithTheTapeMachine(t *testing.T) {
+func TestOpsAgreeWithTheTapeMachine(t *testing.T) { opsAgree(t, onHost(dp(1)), onHost(dp(2))) }
+
+func TestGPUOpsAgreeWithTheTapeMachine(t *testing.T) { opsAgree(t, onGPU(t), onGPU(t)) }
+
+func opsAgree(t *testing.T, forF32, forF64 place) {
 	cases := elementwiseCases()
 	maps.Copy(cases, linearCases)
 	maps.Copy(cases, shapeCases)
 	for name, e := range cases {
 		t.Run(name, func(t *testing.T) {
-			requireAgreement(t, tensor.Float32, 1, e)
-			requireAgreement(t, tensor.Float64, 2, e)
+			requireAgreement(t, tensor.Float32, forF32, e)
+			requireAgreement(t, tensor.Float64, forF64, e)
 		})
 	}
 }
 
 func evaluate(t *testing.T, ranks int, batch G.Nodes, nodes ...*G.Node) (values [][]float64) {
-	session := openModel(t, gorgon.Model{Batch: batch, Outputs: nodes}, dp(ranks))
+	session := openModel(t, gorgon.Model{Batch: batch, Outputs: nodes}, onHost(dp(ranks)))
 	defer session.Close()
 	require.NoError(t, session.Step(t.Context()))
 	for _, n := range nodes {
@@ -162,7 +166,7 @@ func TestGradientsOfLog2AndInverseSqrt(t *testing.T) {
 	s := newSketch(tensor.Float64)
 	x, y := s.learn(4.0), s.learn(4.0)
 	s.Loss = must(G.Add(must(G.Log2(x)), must(G.InverseSqrt(y))))
-	session := openModel(t, s.Model, nil)
+	session := openModel(t, s.Model, onHost(nil))
 	defer session.Close()
 	require.NoError(t, session.SetFloat(gorgon.LearningRate, 1))
 	require.NoError(t, session.Step(t.Context()))
@@ -180,7 +184,7 @@ func TestAnEmbeddingAddsTheGradientsOfARepeatedIndex(t *testing.T) {
 	s := newSketch(tensor.Float64)
 	table, indices := s.learn(s.draw(0, 0, 3, 2)), s.variable(dense([]int{1, 1, 2, 1, 2}, 5))
 	s.Batch, s.Loss = G.Nodes{indices}, must(G.Sum(must(G.ByIndices(table, indices, 0))))
-	session := openModel(t, s.Model, dp(2))
+	session := openModel(t, s.Model, onHost(dp(2)))
 	defer session.Close()
 	require.NoError(t, session.SetFloat(gorgon.LearningRate, 1))
 	require.NoError(t, session.Step(t.Context()))

@@ -70,6 +70,6 @@ func TestRandomGraphsAgreeWithTheTapeMachine(t *testing.T) {
 	}), 1, 8)
 	rapid.Check(t, func(t *rapid.T) {
 		e := randomExpression(size.Draw(t, "rows"), size.Draw(t, "columns"), choices.Draw(t, "choices"))
-		requireAgreement(t, tensor.Float64, rapid.IntRange(1, 3).Draw(t, "ranks"), e)
+		requireAgreement(t, tensor.Float64, onHost(dp(rapid.IntRange(1, 3).Draw(t, "ranks"))), e)
 	})
 }

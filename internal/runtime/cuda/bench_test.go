@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"errors"
 	"fmt"
 	"testing"
 	"time"
@@ -9,6 +10,8 @@ import (
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lower"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/driver/drivertest"
+	"github.com/lockstep-ml/lockstep/internal/runtime/cuda/kernels"
 )
 
 // BenchmarkKernels prints the least time of each launch, at the sizes of GPT-2 and Llama-3.2-1B.
@@ -40,6 +43,26 @@ func BenchmarkKernels(b *testing.B) {
 func BenchmarkStandIn(b *testing.B) {
 	report(b, gathering(b, 1<<24), Options{StandIn: taking(0)})
 	report(b, gathering(b, 1<<10), Options{StandIn: taking(100 * time.Microsecond)})
+}
+
+// BenchmarkWatchdog times all that the watchdog adds to the GPU's work: a kernel after each collective.
+func BenchmarkWatchdog(b *testing.B) {
+	const collectives = 1000
+	r := open(b, gathering(b, 1), Options{StandIn: taking(0)})
+	publish, err := newCompiler(b.Context(), r.gpu, &r.owned).bind(kernels.Publish(r.progress.onDevice, r.progress.onHost))
+	require.NoError(b, err)
+	gpu := drivertest.Open(b)
+	graph := gpu.Capture(func() (err error) {
+		for range collectives {
+			err = errors.Join(err, publish(gpu.Stream))
+		}
+		return err
+	})
+	for b.Loop() {
+		require.NoError(b, errors.Join(graph.Launch(gpu.Stream), gpu.Stream.Synchronize()))
+	}
+	require.EqualValues(b, b.N*collectives, r.progress.ended())
+	b.ReportMetric(b.Elapsed().Seconds()*1e6/float64(b.N*collectives), "µs/collective")
 }
 
 func report(b *testing.B, plan *lower.Plan, o Options) {

@@ -99,8 +99,8 @@ func (g *GPU) Download(format Format, address uintptr, count int) []float64 {
 	return values
 }
 
-// Replay captures what enqueue puts on the stream and runs it as a graph.
-func (g *GPU) Replay(enqueue func() error) {
+// Capture makes a graph of what enqueue puts on the stream. It lasts as long as the test.
+func (g *GPU) Capture(enqueue func() error) driver.GraphExec {
 	g.t.Helper()
 	require.NoError(g.t, g.Stream.BeginCapture())
 	enqueueErr := enqueue()
@@ -109,7 +109,13 @@ func (g *GPU) Replay(enqueue func() error) {
 	exec, err := graph.Instantiate()
 	require.NoError(g.t, err)
 	require.NoError(g.t, graph.Destroy())
-	require.NoError(g.t, exec.Launch(g.Stream))
+	g.t.Cleanup(func() { assert.NoError(g.t, exec.Destroy()) })
+	return exec
+}
+
+// Replay runs what enqueue puts on the stream as a graph.
+func (g *GPU) Replay(enqueue func() error) {
+	g.t.Helper()
+	require.NoError(g.t, g.Capture(enqueue).Launch(g.Stream))
 	require.NoError(g.t, g.Stream.Synchronize())
-	require.NoError(g.t, exec.Destroy())
 }
