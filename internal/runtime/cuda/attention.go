@@ -62,12 +62,7 @@ func (b *binder) bindAttention(in *lower.Instr) (action, error) {
 		unseen = []kernels.Launch{kernels.Zero(in.Out[1], b.target), kernels.Zero(in.Out[2], b.target)}
 	}
 	zero, err := b.compiler.bind(unseen...)
-	return func(s driver.Stream) error {
-		if err := zero(s); err != nil {
-			return err
-		}
-		return plan.Run(s, t, uintptr(in.Scratch.Offset))
-	}, err
+	return zero.then(func(s driver.Stream) error { return plan.Run(s, t, uintptr(in.Scratch.Offset)) }), err
 }
 
 // planAttention gives each plan a handle of its own, so that they can be built side by side.

@@ -22,6 +22,7 @@ type binder struct {
 	compiler       *compiler
 	attentionPlans memo[attentionPass, *cudnn.Plan]
 	products       []product
+	publishers     map[*action]action // by the slot whose action each follows
 }
 
 func (r *Rank) bind(ctx context.Context) error {
@@ -48,7 +49,14 @@ func (r *Rank) bind(ctx context.Context) error {
 	if len(b.products) > 0 {
 		b.tasks.Go(func() error { return r.do(b.bindProducts) })
 	}
-	return b.tasks.Wait()
+	b.tasks.Go(b.bindPublishers)
+	if err := b.tasks.Wait(); err != nil {
+		return err
+	}
+	for slot, publish := range b.publishers {
+		*slot = slot.then(publish)
+	}
+	return nil
 }
 
 // bindInstr fills the slot, or starts a task that will. It calls the user's functions itself, so they
@@ -68,10 +76,10 @@ func (b *binder) bindInstr(block int, in *lower.Instr, afterLaunch bool, slot *a
 		event := b.events[in.Event]
 		*slot = func(s driver.Stream) error { return s.WaitEvent(event) }
 	case in.Kind == lower.Communicate && b.options.StandIn != nil:
-		launches := append(b.standIn(in, located), b.progress.publisher(block, in))
+		launches := b.standIn(in, located)
 		later(func() (action, error) { return b.compiler.bind(launches...) })
 	case in.Kind == lower.Communicate:
-		later(func() (action, error) { return b.bindCollective(block, located) })
+		*slot = b.bindCollective(located)
 	case in.Node.Op == ir.MatMul:
 		b.products = append(b.products, product{block, in, located, slot})
 	case in.Node.Op == ir.Attention || in.Node.Op == ir.AttentionGrad:

@@ -26,11 +26,7 @@ type collective struct {
 }
 
 // bindCollective leaves the communicator to be looked up on use, as it may still be connecting.
-func (b *binder) bindCollective(block int, in *lower.Instr) (action, error) {
-	publish, err := b.compiler.bind(b.progress.publisher(block, in))
-	if err != nil {
-		return nil, err
-	}
+func (b *binder) bindCollective(in *lower.Instr) action {
 	c := collective{in, b.program.Groups[in.Group], b.options.Rank, b.progress.spare()}
 	n := &b.network
 	return func(s driver.Stream) error {
@@ -45,12 +41,10 @@ func (b *binder) bindCollective(block int, in *lower.Instr) (action, error) {
 			return networkError{err}
 		}
 		if n.chain != 0 {
-			if err := n.chain.Record(s); err != nil {
-				return err
-			}
+			return n.chain.Record(s)
 		}
-		return publish(s)
-	}, nil
+		return nil
+	}
 }
 
 func (c collective) issue(comm *nccl.Comm, s driver.Stream) error {

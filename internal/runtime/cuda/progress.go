@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -63,9 +64,36 @@ func (r *Rank) createProgress() (err error) {
 
 func (p *progress) slot(block int, in *lower.Instr) int { return p.firstCount[block] + in.Sequence - 1 }
 
-func (p *progress) publisher(block int, in *lower.Instr) kernels.Launch {
-	offset := uintptr(p.slot(block, in) * countBytes)
-	return kernels.Publish(p.onDevice+offset, p.onHost+offset)
+// bindPublishers binds the kernel that raises each collective's count.
+func (b *binder) bindPublishers() error {
+	p := &b.progress
+	b.publishers = map[*action]action{}
+	for block, actions := range b.actions {
+		instrs := b.program.Blocks[block].Instrs
+		for i := range instrs {
+			if instrs[i].Kind != lower.Communicate {
+				continue
+			}
+			offset := uintptr(p.slot(block, &instrs[i]) * countBytes)
+			publish, err := b.compiler.bind(kernels.Publish(p.onDevice+offset, p.onHost+offset))
+			if err != nil {
+				return err
+			}
+			b.publishers[&actions[publishAfter(instrs, i)]] = publish
+		}
+	}
+	return nil
+}
+
+// publishAfter picks the instruction that a collective's publisher follows. Behind the collective's event it
+// delays nobody who waits for the result. But a block ends on each stream's last event, so none may follow that.
+func publishAfter(instrs []lower.Instr, collective int) int {
+	sameStream := func(in lower.Instr) bool { return in.Stream == instrs[collective].Stream }
+	rest := instrs[collective+1:]
+	if len(rest) > 0 && rest[0].Kind == lower.Record && sameStream(rest[0]) && slices.ContainsFunc(rest[1:], sameStream) {
+		return collective + 1
+	}
+	return collective
 }
 
 // spare is a word of device memory that holds zero.

@@ -26,6 +26,15 @@ var errClosed = errors.New("the rank is closed")
 // An action puts one instruction's work on a stream.
 type action func(driver.Stream) error
 
+func (a action) then(next action) action {
+	return func(s driver.Stream) error {
+		if err := a(s); err != nil {
+			return err
+		}
+		return next(s)
+	}
+}
+
 // A Rank is a backend.Rank on a GPU.
 type Rank struct {
 	gpu
