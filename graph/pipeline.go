@@ -99,6 +99,13 @@ func (p *Pipeline) Forward() (loss Value) {
 	return p.lossOrZero(total)
 }
 
+// Sum is the sum of a part's value over all micro-batches, to be read on this stage once Accumulate or Forward
+// has returned. Call it in the part, but not in the trial calls that Builder.Pipeline makes before it returns.
+func (p *Pipeline) Sum(term Value) Value {
+	p.b.here()
+	return p.b.wrap(p.stage.Sum(p.b.unwrap(term)[0]))
+}
+
 func (p *Pipeline) lossOrZero(loss *ir.Value) Value {
 	if loss == nil {
 		return p.b.Scalar(F32, 0)

@@ -12,8 +12,13 @@ type Net struct {
 	placement
 	params  []*Param
 	buffers []buffer
-	loads   []*load
-	trained bool
+	tallies []*Tally
+	// microBatches is 0 until training or evaluation begins, and ended is set once their passes are traced.
+	microBatches int
+	ended        bool
+	// training is set while the loss of a training step is traced, and trained from then on.
+	training, trained bool
+	balancesRouters   bool
 	// frozen, unless nil, picks the parameters that do not train. They are not in params.
 	frozen func(name string) bool
 	// downs has the adapters' A matrices, which layers that are stored as one tensor share.
@@ -21,7 +26,8 @@ type Net struct {
 	// adapters has the LoRA adapter of each linear layer that has one, by the name of its weight.
 	adapters map[string]adapter
 	// cutting is set while a pipeline tries the parts out, to learn their costs and where gradients flow.
-	cutting bool
+	// That happens in the trace of only one stage, where surveyed is then set.
+	cutting, surveyed bool
 }
 
 // NewNet starts a model on the builder's mesh.
@@ -36,6 +42,10 @@ func NewNet(b *graph.Builder, r Recipe) *Net {
 
 // Batch is the layout of a tensor whose first dimension is split among the data ranks.
 func (n *Net) Batch() graph.Layout { return n.batch() }
+
+// Training reports whether the layers are being applied for a training step, and not for an evaluation or a
+// prediction. Ask inside Apply. A pipeline is always cut as it is for training.
+func (n *Net) Training() bool { return n.training || n.cutting }
 
 // Freeze picks, by name, which of the parameters declared from now on do not train. Such a parameter has no
 // gradient and no optimizer state. It is kept only in the recipe's dtype, and sharded over fsdp only under ZeRO-3.

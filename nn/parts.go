@@ -12,8 +12,8 @@ import (
 func (n *Net) TrainParts(microBatches int, parts ...graph.Part) {
 	n.b.Helper()
 	if parts = n.endingInLoss(parts); n.mesh.Size(pp) > 1 {
-		n.beginTraining()
-		n.trainStage(n.pipeline(microBatches, parts))
+		n.beginTraining(microBatches)
+		n.trainStage(n.pipeline(parts))
 	} else {
 		n.Train(microBatches, inSequence(parts))
 	}
@@ -52,32 +52,37 @@ func inSequence(parts []graph.Part) func(index graph.Value) graph.Value {
 }
 
 // pipeline deals the parts to the stages. Its losses sum to their mean.
-func (n *Net) pipeline(microBatches int, parts []graph.Part) *graph.Pipeline {
-	options := graph.PipelineOptions{Axis: pp, MicroBatches: microBatches, Schedule: n.Schedule, Interleave: n.Interleave}
+func (n *Net) pipeline(parts []graph.Part) (pipe *graph.Pipeline) {
+	parts = followedBy(parts, func(out []graph.Value) graph.Value { return shareOf(out[0], n.microBatches) })
+	for i, part := range parts {
+		parts[i] = func(index graph.Value, in []graph.Value) []graph.Value {
+			n.surveyed = n.surveyed || n.cutting
+			out := part(index, in)
+			owners, terms := n.takeTerms()
+			for j, t := range owners {
+				t.sums = append(t.sums, pipe.Sum(terms[j]))
+			}
+			return out
+		}
+	}
 	n.cutting = true
 	defer func() { n.cutting = false }()
-	return n.b.Pipeline(options, followedBy(parts, func(out []graph.Value) graph.Value { return shareOf(out[0], microBatches) })...)
+	return n.b.Pipeline(graph.PipelineOptions{Axis: pp, MicroBatches: n.microBatches, Schedule: n.Schedule, Interleave: n.Interleave}, parts...)
 }
 
 // trainStage traces the step of one stage.
 func (n *Net) trainStage(pipe *graph.Pipeline) {
 	b := n.b
 	terms := map[*Param][]graph.Value{}
-	var takers []func(sum graph.Value) // one for each sum
+	var owners []*Param // one for each sum
 	sums, loss := pipe.Accumulate(func(grad func(...graph.Value) []graph.Value) []graph.Value {
 		used := slices.DeleteFunc(slices.Clone(n.params), func(p *Param) bool { return len(p.uses) == 0 || !pipe.Reaches(p.master) })
-		for _, p := range used {
-			takers = append(takers, func(sum graph.Value) { terms[p] = append(terms[p], n.reduce(sum, p.master.Type().Layout)) })
-		}
-		loads, counts := n.takeLoads()
-		for _, l := range loads {
-			takers = append(takers, func(sum graph.Value) { l.sums = append(l.sums, sum) })
-		}
+		owners = append(owners, used...)
 		defer n.forgetUses()
-		return append(n.gradients(used, gradientTerms(used, grad)), counts...)
+		return n.gradients(used, gradientTerms(used, grad))
 	})
-	for i, take := range takers {
-		take(sums[i])
+	for i, p := range owners {
+		terms[p] = append(terms[p], n.reduce(sums[i], p.master.Type().Layout))
 	}
 
 	stage := b.Coordinate(pp)

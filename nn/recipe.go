@@ -41,7 +41,7 @@ type Recipe struct {
 	// RouterBiasRate, if set, balances the experts as DeepSeek-V3 did, with 0.001. After each step, every
 	// RouterOptions.ChoiceBias moves by that much towards giving its expert an even share of the tokens.
 	RouterBiasRate float64
-	// Optimizer updates the parameters; nil stands for DefaultAdamW.
+	// Optimizer updates the parameters; nil stands for DefaultAdamW. Groups treats some differently from others.
 	Optimizer Optimizer
 }
 
@@ -72,8 +72,10 @@ func place(r Recipe, mesh graph.Mesh) (placement, error) {
 	if r.Optimizer == nil {
 		r.Optimizer = DefaultAdamW()
 	}
-	if err := r.Optimizer.validate(); err != nil {
-		return placement{}, err
+	if builtIn, ok := r.Optimizer.(interface{ validate() error }); ok {
+		if err := builtIn.validate(); err != nil {
+			return placement{}, err
+		}
 	}
 	for _, d := range []graph.DType{r.DType, r.ReduceDType} {
 		if d != graph.F32 && d != graph.BF16 {

@@ -32,7 +32,7 @@ type router struct {
 	normalized        bool
 	linear            *Linear
 	choiceBias        graph.Value
-	load              *load // nil unless the recipe balances the choice bias
+	load              *Tally // nil unless the recipe balances the choice bias
 }
 
 func (s *Sequences) router(mixture string, width int, o MixtureOptions) *router {
@@ -49,8 +49,7 @@ func (s *Sequences) router(mixture string, width int, o MixtureOptions) *router 
 			if s.frozen != nil && s.frozen(mixture+"."+r.ChoiceBias) {
 				s.b.Fail("a router bias rate would move %s.%s, which is frozen", mixture, r.ChoiceBias)
 			}
-			r.load = &load{bias: r.choiceBias}
-			s.loads = append(s.loads, r.load)
+			r.load = s.balance(r.choiceBias)
 		}
 	}
 	return r

@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"maps"
 	"slices"
 	"strings"
 
@@ -15,7 +16,7 @@ const (
 	WeightDecay  = "weight_decay"
 	Clip         = "clip"
 	// Loss and GradNorm, which is unclipped, are f32 outputs from before the update. Skipped is a
-	// bool output: when either, the rate or the decay is not finite, every rank leaves its state as it was.
+	// bool output: when either, or any rate or decay, is not finite, every rank leaves its state as it was.
 	Loss     = "loss"
 	GradNorm = "grad_norm"
 	Skipped  = "skipped"
@@ -33,21 +34,15 @@ const clipEps = 1e-6
 // As in PyTorch, a parameter that no gradient reaches is left as it is: it does not even decay.
 func (n *Net) Train(microBatches int, loss func(index graph.Value) graph.Value) {
 	n.requireOneStage("TrainParts")
-	n.beginTraining()
+	n.beginTraining(microBatches)
 	var reached, unreached []*Param
-	var loads []*load
-	sums := n.b.Accumulate(microBatches, func(index graph.Value) []graph.Value {
+	sums := n.accumulate(func(index graph.Value) []graph.Value {
 		n.forgetUses()
 		value := shareOf(loss(index), microBatches)
 		terms := gradientTerms(n.params, func(of ...graph.Value) []graph.Value { return n.b.Grad(value, of...) })
 		reached, unreached = n.splitByReach(terms)
-		var counts []graph.Value
-		loads, counts = n.takeLoads()
-		return slices.Concat(n.gradients(reached, terms), []graph.Value{value}, counts)
+		return append(n.gradients(reached, terms), value)
 	})
-	for i, l := range loads {
-		l.sums = append(l.sums, sums[len(reached)+1+i])
-	}
 	grads, total := sums[:len(reached)], sums[len(reached)]
 	for i, p := range reached {
 		grads[i] = n.reduce(grads[i], p.master.Type().Layout)
@@ -63,19 +58,31 @@ func (n *Net) requireOneStage(otherwise string) {
 }
 
 // beginTraining refuses a use of a parameter that the gradient would take for a constant.
-func (n *Net) beginTraining() {
+func (n *Net) beginTraining(microBatches int) {
 	if n.trained {
 		n.b.Fail("a Net is trained once in a step; add the losses in one call")
 	}
-	if n.RouterBiasRate > 0 && len(n.loads) == 0 {
+	if n.RouterBiasRate > 0 && !n.balancesRouters {
 		n.b.Fail("a router bias rate balances routers that have a choice bias, as DeepSeek-V3's do, and the model has none")
 	}
-	n.trained = true
+	n.beginPasses(microBatches)
+	n.training, n.trained = true, true
 	for _, p := range n.params {
 		if len(p.uses) > 0 {
 			n.b.Fail("parameter %q is used before training begins, where it gets no gradient; apply layers inside the loss", p.name)
 		}
 	}
+}
+
+// beginPasses starts training or evaluation.
+func (n *Net) beginPasses(microBatches int) {
+	if n.microBatches != 0 && len(n.tallies) > 0 {
+		n.b.Fail("a Net with tallies or metrics is trained or evaluated once in a step")
+	}
+	if owners, _ := n.takeTerms(); len(owners) > 0 {
+		n.b.Fail("a tally or a metric is added to before training or evaluation begins; add to it inside the loss")
+	}
+	n.microBatches = microBatches
 }
 
 func (n *Net) forgetUses() {
@@ -166,29 +173,41 @@ func sumSquares(b *graph.Builder, grads []graph.Value) graph.Value {
 	return total
 }
 
-// optimize clips the gradients, applies the recipe's optimizer, and gives the step's outputs.
+// optimize clips the gradients, applies the recipe's optimizer, updates the buffers and gives the step's outputs.
 // grads are those of params. The unreached parameters have none, and are not updated.
 func (n *Net) optimize(params, unreached []*Param, grads []graph.Value, norm, loss graph.Value) {
 	b := n.b
-	input := func(name string) graph.Value { return b.Input(name, graph.F32, nil, graph.Layout{}) }
-	u := update{b: b, rate: input(LearningRate), decay: input(WeightDecay)}
-	clip := input(Clip)
-	u.finite = norm.IsFinite().And(loss.IsFinite()).And(u.rate.IsFinite()).And(u.decay.IsFinite())
-	u.clipping = func() graph.Value {
-		one := u.number(1)
-		return clip.Greater(u.number(0)).Select(clip.Div(norm.Shift(clipEps)).Minimum(one), one)
+	n.endPasses()
+	s := &optimizerStep{
+		b: b, finite: norm.IsFinite().And(loss.IsFinite()), settings: map[string]graph.Value{}, counts: map[string]graph.Value{},
+		held: map[graph.Value]bool{}, changed: map[graph.Value]bool{},
+	}
+	u := &Update{Builder: b, Rate: s.setting(LearningRate), Decay: s.setting(WeightDecay), step: s, everywhere: n.params}
+	clip, one := b.Input(Clip, graph.F32, nil, graph.Layout{}), b.Scalar(graph.F32, 1)
+	s.clipping = clip.Greater(b.Scalar(graph.F32, 0)).Select(clip.Div(norm.Shift(clipEps)).Minimum(one), one)
+	for i, p := range slices.Concat(params, unreached) {
+		own := Trainable{Name: p.name, Weight: p.master, Decays: len(p.master.Shape()) > 1, step: s}
+		if i < len(grads) {
+			own.grad = grads[i]
+		} else {
+			s.held[p.master] = true
+		}
+		u.Params = append(u.Params, own)
 	}
 
-	rule := n.Optimizer.begin(u)
-	for i, p := range params {
-		rule.each(p, grads[i])
+	if err := n.Optimizer.Step(u); err != nil {
+		b.Fail("%v", err)
 	}
-	for _, p := range unreached {
-		rule.hold(p)
+	for _, p := range params {
+		if !s.changed[p.master] {
+			b.Fail("the optimizer does not update parameter %q; call Update.Set on its Weight, or freeze it", p.name)
+		}
 	}
-	rule.end()
-	n.balanceRouters(u.finite)
+	for _, name := range slices.Sorted(maps.Keys(s.counts)) {
+		b.Update(s.counts[name], s.counts[name].Add(s.finite.Cast(graph.I64)))
+	}
+	n.updateBuffers(s)
 	b.Output(Loss, loss)
 	b.Output(GradNorm, norm)
-	b.Output(Skipped, u.finite.Not())
+	b.Output(Skipped, s.finite.Not())
 }

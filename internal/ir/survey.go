@@ -71,7 +71,8 @@ func (b *Builder) survey(s *partSurvey, part ModelPart) (out []Type, cost float6
 		in[i] = standIn(t)
 	}
 	b.loop.index = standIn(Type{DType: I64})
-	for _, v := range part(b.loop.index, in) {
+	results := part(b.loop.index, in)
+	for _, v := range results {
 		b.requireAtHand(v, b.Pos)
 		s.flows = append(s.flows, flowFrom(v, in))
 		out = append(out, v.Type)
@@ -91,6 +92,7 @@ func (b *Builder) survey(s *partSurvey, part ModelPart) (out []Type, cost float6
 			}
 		}
 	}
+	findStates(&Node{In: results}) // A part may hand on a state without computing anything from it.
 	for _, n := range g.Nodes[first:] {
 		if findStates(n); n.Launches() && n.Op.Class != Collective {
 			cost += max(n.Flops(), flopsPerByte*n.Bytes())
