@@ -97,7 +97,7 @@ func (s *Session) FirstError(ctx context.Context, err error) error {
 	return public(s.runtime().FirstError(ctx, err))
 }
 
-// Close stops whatever runs and releases the memory.
+// Close waits for a save that is in flight, stops whatever runs and releases the memory.
 func (s *Session) Close() (err error) { return public(s.runtime().Close()) }
 
 // A Tensor is a copy of a named tensor, or of one rank's share of it; see [runtime.Tensor].
@@ -149,6 +149,20 @@ type Notes runtime.Notes
 // Save writes all state and the count of Steps to a folder.
 func (s *Session) Save(ctx context.Context, folder string, notes Notes) error {
 	return public(s.runtime().Save(ctx, folder, runtime.Notes(notes)))
+}
+
+// BeginSave is Save in the background: it returns once the state is copied to host memory.
+func (s *Session) BeginSave(ctx context.Context, folder string, notes Notes) error {
+	return public(s.runtime().BeginSave(ctx, folder, runtime.Notes(notes)))
+}
+
+// WaitSave returns once no save is in flight, with the error of one that failed.
+func (s *Session) WaitSave(ctx context.Context) error { return public(s.runtime().WaitSave(ctx)) }
+
+// ReserveSaveMemory sets host memory aside for BeginSave, within a limit for each machine.
+func (s *Session) ReserveSaveMemory(ctx context.Context, limit int64) (granted, needed int64, err error) {
+	granted, needed, err = s.runtime().ReserveSaveMemory(ctx, limit)
+	return granted, needed, public(err)
 }
 
 // Restore loads what Save wrote, on any mesh, and returns its notes, or nil if the folder is empty or absent.

@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"io"
 
@@ -19,12 +20,12 @@ type Notes struct {
 // beyond Options.KeepCheckpoints are removed only once the new one is whole. It refuses a folder that
 // holds other files, another model's state or a later step. In a Cluster every process calls it, and they
 // must share the folder. If one cannot write, all get its error, and the session can still be used. On
-// Fake and Rehearsal it does nothing. See docs/checkpoints.md.
+// Fake and Rehearsal it does nothing. See BeginSave, and docs/checkpoints.md.
 func (s *Session) Save(ctx context.Context, folder string, notes Notes) error {
-	if err := s.Wait(ctx); err != nil || s.pretends {
+	if err := cmp.Or(s.Wait(ctx), s.saves.settle(ctx)); err != nil || s.pretends {
 		return err
 	}
-	return public(s.checkpointed().Save(ctx, folder, checkpoint.Notes(notes), s.options.KeepCheckpoints))
+	return public(s.checkpointed().Save(ctx, folder, checkpoint.Notes(notes)))
 }
 
 // Restore loads what Save wrote, on this mesh or any other, and returns its notes. It returns nil if the
@@ -33,7 +34,7 @@ func (s *Session) Save(ctx context.Context, folder string, notes Notes) error {
 // closed. In a Cluster every process calls it, and it refuses an empty folder that they do not share. On Fake
 // and Rehearsal it finds nothing.
 func (s *Session) Restore(ctx context.Context, folder, model string) (*Notes, error) {
-	if err := s.Wait(ctx); err != nil || s.pretends {
+	if err := cmp.Or(s.Wait(ctx), s.saves.settle(ctx)); err != nil || s.pretends {
 		return nil, err
 	}
 	notes, err := s.checkpointed().Restore(ctx, folder, model)
@@ -41,7 +42,10 @@ func (s *Session) Restore(ctx context.Context, folder, model string) (*Notes, er
 }
 
 func (s *Session) checkpointed() checkpoint.Job {
-	job := checkpoint.Job{Session: s.inner, Member: s.member, Unsaved: map[string]bool{}}
+	job := checkpoint.Job{Session: s.inner, Member: s.member, Unsaved: map[string]bool{}, Keep: s.options.KeepCheckpoints, Buffer: s.saves.buffer}
+	if s.member != nil {
+		job.Lane = s.member.MainLane()
+	}
 	for _, name := range s.options.Unsaved {
 		job.Unsaved[name] = true
 	}

@@ -100,6 +100,7 @@ type Session struct {
 	warnings []string
 	stopped  atomic.Bool
 	closed   bool
+	saves    saves
 
 	member    *cluster.Member // nil outside a Cluster
 	channel   channel
@@ -133,6 +134,7 @@ func Open(ctx context.Context, p *lower.Program, o Options) (*Session, error) {
 	if c := o.Cluster; c != nil {
 		c.sessions++
 		s.member, s.channel = c.member, channel{c.member, fmt.Sprint(c.sessions, "/")}
+		s.saves.lane = s.member.NewLane()
 		s.member.Work("preparing its kernels and its state")
 	}
 	if err := s.open(ctx, o); err != nil {
@@ -252,17 +254,18 @@ func (s *Session) Stop() {
 	}
 }
 
-// Close stops whatever runs and releases the memory. In a Cluster it first waits for the other processes
-// to close too, and fails the job if one has gone on instead. Closing again, or closing nil, does nothing.
+// Close waits for a save that is in flight, stops whatever runs and releases the memory. In a Cluster it first waits for
+// the other processes to close too, and fails the job if one has gone on instead. Closing again, or closing nil, does nothing.
 func (s *Session) Close() (err error) {
 	if s == nil {
 		return nil
 	}
+	unsaved := s.WaitSave(context.Background())
 	if s.member != nil && !s.closed {
 		err = public(s.member.Barrier(context.Background(), cluster.Finish))
 		s.member.Observe(nil)
 		s.member.Work("closing its session")
 	}
-	s.closed = true
-	return cmp.Or(err, s.inner.Close())
+	s.closed, s.saves.buffer = true, nil
+	return cmp.Or(err, unsaved, s.inner.Close())
 }

@@ -180,6 +180,19 @@ func TestAFullDiskLeavesTheLastCheckpoint(t *testing.T) {
 	require.Equal(t, spawn(t, smallTraining(t, "--steps 4")).finished(), steps)
 }
 
+func TestAFullDiskInTheBackgroundSoonStopsEveryRank(t *testing.T) {
+	t.Parallel()
+	k := newKept(t)
+	spawn(t, smallTraining(t, "--steps 2 --checkpoint "+k.state)).exits(0)
+	training := smallTraining(t, "--mesh fsdp=2 --checkpoint-every 50"+endless+k.flags())
+	job, _ := spawnRanks(t, [][]string{training, append([]string{"sh", "-c", `ulimit -f 16; exec "$@"`, "sh"}, training...)})
+	require.Regexp(t, "saving step 50: .*file too large", job[0].blames(1))
+	require.LessOrEqual(t, len(job[0].steps()), 98, "the next save is the latest that it can be noticed")
+	require.Contains(t, job[0].stderr(), "is of step 2")
+	require.Equal(t, []int{2}, k.steps(t))
+	require.FileExists(t, k.weights())
+}
+
 func TestTrainKeepsOutOfOtherFolders(t *testing.T) {
 	t.Parallel()
 	folder := t.TempDir()

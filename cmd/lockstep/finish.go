@@ -12,7 +12,8 @@ import (
 
 // finish saves and exports a healthy state, however the steps ended, and only then reports what went wrong.
 func (l *loop) finish(ctx context.Context, stopped bool) error {
-	cause := l.agreeOnCause(ctx, cmp.Or(l.cause, l.lostOutput()))
+	unsaved := l.awaitSave(ctx)
+	cause := l.firstOf(l.agreeOnCause(ctx, cmp.Or(l.cause, l.lostOutput())), unsaved)
 	signalled := stopped && cause == nil // the same on all ranks, which stopped alone is not
 	keeps, healthy := l.checkpoint != "" || l.export != "", true
 	// A scheduler allows little time after its signal, so then a finite last step is evidence enough.
@@ -26,7 +27,7 @@ func (l *loop) finish(ctx context.Context, stopped bool) error {
 		return l.diverged(cause)
 	}
 	early := signalled || cause != nil
-	cause = l.firstOf(cause, l.save(ctx, l.feed))
+	cause = l.firstOf(cause, l.save(ctx))
 	// A run that was ended before its first step must not replace the export of one that finished.
 	exports := l.export != "" && (!early || l.session.Steps() > 0)
 	if exports {

@@ -267,6 +267,18 @@ func TestGPUSavingChangesNothing(t *testing.T) {
 	savingChangesNothing(t, "--device cuda --share-gpu --mesh fsdp=2")
 }
 
+func TestNoDueSaveIsSkippedWhateverTheMemory(t *testing.T) {
+	eachLaunch(t, func(t *testing.T, training func(string) []string) {
+		for memory, said := range map[string]string{"": "in the background", "--checkpoint-memory 50KiB": "has room for 50", "--checkpoint-memory 0": ""} {
+			k := newKept(t)
+			job := spawn(t, training("--steps 4 --checkpoint-every 1 --checkpoint-keep 9 "+memory+k.flags()))
+			job.exits(0)
+			require.Contains(t, job.stderr(), said)
+			require.Equal(t, []int{1, 2, 3, 4}, k.steps(t))
+		}
+	})
+}
+
 func TestCheckpointKeep(t *testing.T) {
 	t.Parallel()
 	k := newKept(t)

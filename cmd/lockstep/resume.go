@@ -30,7 +30,12 @@ const (
 )
 
 func (t *training) validateCheckpoint() error {
+	if _, err := t.saveMemoryLimit(); err != nil {
+		return err
+	}
 	switch {
+	case t.checkpointMemory != "" && t.checkpointEvery == 0:
+		return errors.New("--checkpoint-memory needs --checkpoint-every")
 	case t.checkpointEvery < 0:
 		return errors.New("--checkpoint-every must not be negative")
 	case t.checkpointKeep < 1:
@@ -191,24 +196,4 @@ func (t *training) shuffled() int64 {
 		return int64(t.step.Seq)
 	}
 	return 0
-}
-
-// save writes a checkpoint, if one was asked for and this step's has not been loaded or tried already.
-func (t *training) save(ctx context.Context, f *feed) error {
-	if t.checkpoint == "" || t.lastSave == f.session.Steps() {
-		return nil
-	}
-	defer t.task("Saving a checkpoint").end()
-	t.lastSave = f.session.Steps()
-	err := f.session.Save(ctx, t.checkpoint, lockstep.Notes{
-		Model: t.identity(), Numbers: map[string]int64{
-			positionNote: f.position, seedNote: int64(t.seed), shuffleNote: t.shuffled(), cosineNote: t.rate.End,
-			lengthNote: t.data.length(), dataNote: t.digests.data, originNote: t.origin,
-			frozenNote: t.digests.frozen, adapterNote: t.adapterOrigin, keepNote: int64(t.checkpointKeep),
-		},
-	})
-	if err == nil {
-		t.saved = t.lastSave
-	}
-	return failed(err)
 }

@@ -26,6 +26,7 @@ type loop struct {
 	next     *batch // read one step ahead, while there is still time to stop the other ranks
 	lastGood *batch // the latest whose loss and gradient were finite
 	skipped  int64  // the steps skipped since then
+	saving   bool   // the checkpoint of lastSave was begun, and its outcome is not known yet
 
 	cause     error // every rank stops after this step
 	outputErr error // every rank stops soon
@@ -36,6 +37,9 @@ func newLoop(t *training, f *feed) *loop {
 }
 
 func (l *loop) run(ctx context.Context) error {
+	if err := l.reserveSaveMemory(ctx); err != nil {
+		return err
+	}
 	err := l.runSteps(ctx)
 	stopped := errors.Is(err, lockstep.ErrStopped)
 	if err != nil && !stopped {
@@ -164,16 +168,4 @@ func (l *loop) isHealthy(ctx context.Context) (bool, error) {
 		return false, err
 	}
 	return !r.Skipped, failed(l.session.SetFloat(nn.LearningRate, l.rate.Peak))
-}
-
-func (l *loop) saveIfHealthy(ctx context.Context) error {
-	healthy, err := l.isHealthy(ctx)
-	switch {
-	case err != nil:
-	case healthy:
-		l.stopFor(l.save(ctx, l.feed))
-	default:
-		l.say("warning: step %d is not saved, since the model's loss or gradient is not finite", l.session.Steps())
-	}
-	return err
 }

@@ -52,6 +52,7 @@ type training struct {
 	profile, checkpoint        string
 	steps, checkpointEvery     int64
 	checkpointKeep             int
+	checkpointMemory           string
 	maxSkipped                 int64
 	seed                       uint64
 	rate                       rateFlags
@@ -111,6 +112,8 @@ func trainCommand(args []string) *cobra.Command {
 	f.StringVar(&t.checkpoint, "checkpoint", "", "a folder to resume from, and to save all state to: at the end, on a signal and after an error")
 	f.Int64Var(&t.checkpointEvery, "checkpoint-every", 0, "save after every so many steps too")
 	f.IntVar(&t.checkpointKeep, "checkpoint-keep", 1, "how many of the latest checkpoints stay")
+	f.StringVar(&t.checkpointMemory, "checkpoint-memory", "",
+		"the host memory that each machine may use to write checkpoints in the background, such as 64GiB, or 0 (default half of what is available)")
 	f.StringVar(&t.profile, "profile", "", "time each kernel of one more step on the GPU: print a table, and write this Perfetto trace")
 	f.DurationVar(&t.timeout, "timeout", 10*time.Minute, "how long a collective, or start-up, may wait for a rank; 0 is forever")
 	f.BoolVar(&t.asJSON, "json", false, "print a line of JSON as each step ends")

@@ -320,3 +320,32 @@ func BenchmarkMeeting(b *testing.B) {
 		})...))
 	}
 }
+
+func TestALanesRoundsRunBesideTheSteps(t *testing.T) {
+	require.NoError(t, errors.Join(play(t, jobOf(t, 3, time.Minute), func(rank int, m *Member) error {
+		lane, agreed := m.NewLane(), make(chan error, 1)
+		for step := range 3 {
+			if step == rank {
+				go func() { agreed <- lane.FirstError(t.Context(), "write", map[int]error{2: io.ErrShortWrite}[rank]) }()
+			}
+			if err := errors.Join(m.BeginStep(t.Context(), int64(step)), m.Barrier(t.Context(), "meet")); err != nil {
+				return err
+			}
+		}
+		assert.ErrorContains(t, <-agreed, "short write")
+		return nil
+	})...))
+}
+
+func TestARankThatHangsInALaneIsBlamedOnceTheOthersAttendToIt(t *testing.T) {
+	errs := play(t, jobOf(t, 2, 200*time.Millisecond), func(rank int, m *Member) error {
+		lane := m.NewLane()
+		defer lane.Attend()()
+		if rank == 1 {
+			<-m.Life().Done()
+			return nil
+		}
+		return lane.FirstError(t.Context(), "write", nil)
+	})
+	requireBlamed(t, errs, 1, true, "has fallen behind")
+}

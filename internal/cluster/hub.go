@@ -28,7 +28,6 @@ type hub struct {
 	pace     pace
 	listener net.Listener
 	link     func(net.Conn, wire.Frame) // serves a link to rank 0
-	gathered chan []json.RawMessage     // each round's contributions, for rank 0 to decide on
 
 	ctx        context.Context
 	cancel     context.CancelFunc
@@ -41,7 +40,7 @@ type hub struct {
 	age          int // in ticks
 	values       map[string][]byte
 	getters      map[string][]getter
-	round        round
+	lanes        map[int]*gathering
 	stop         stop
 	suspect      *Failure
 	suspectAge   int
@@ -71,7 +70,7 @@ type stop struct {
 
 func newHub(listener net.Listener, o Options, link func(net.Conn, wire.Frame)) *hub {
 	h := &hub{
-		job: rand.Text(), pace: paceOf(o.Timeout), listener: listener, link: link, gathered: make(chan []json.RawMessage, 1),
+		job: rand.Text(), pace: paceOf(o.Timeout), listener: listener, link: link, lanes: map[int]*gathering{},
 		peers: make([]peer, o.Size), values: map[string][]byte{}, getters: map[string][]getter{},
 	}
 	h.ctx, h.cancel = context.WithCancel(context.Background())

@@ -58,6 +58,7 @@ func newMember(o Options) *Member {
 		options: o, out: newOutbox(), inbox: inbox{slots: map[slot]chan []byte{}}, links: make([]*link, o.Size),
 		ready: make(chan struct{}), stopKnown: make(chan struct{}), status: Status{Task: "starting"},
 	}
+	m.main = &Lane{member: m, number: mainLane}
 	m.host, _ = os.Hostname() // it only adorns messages
 	m.life, m.end = context.WithCancelCause(context.Background())
 	return m

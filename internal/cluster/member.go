@@ -47,11 +47,13 @@ type Member struct {
 	silent, requests atomic.Int64 // ticks since the hub was heard; calls of Get
 	unechoed         atomic.Bool
 	own              atomic.Pointer[Failure] // the first that this rank reported
-	rounds           int
+	main             *Lane
+	lanes            int // the others that were opened
 	listening        sync.Once
 
 	mu       sync.Mutex
 	status   Status
+	attended *Lane // whose status stands for the rank's, if any
 	observed backend.Observable
 	links    []*link
 	stopping bool
@@ -268,7 +270,7 @@ func (m *Member) BeginStep(ctx context.Context, step int64) error {
 func (m *Member) Leave() error {
 	m.Work("")
 	m.Await(leave)
-	m.enter(leave, nil)
+	m.main.enter(leave, nil)
 	<-m.life.Done()
 	m.release()
 	if err := context.Cause(m.life); !errors.Is(err, ErrLeft) {

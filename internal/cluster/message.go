@@ -68,6 +68,7 @@ type contribution struct {
 	Round string
 	Steps int64
 	Data  json.RawMessage
+	Lane  int `json:",omitempty"`
 }
 
 // message encodes a value of this package's own types, which cannot fail.

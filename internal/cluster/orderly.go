@@ -13,11 +13,17 @@ func (m *Member) AwaitStop(ctx context.Context) error {
 // FirstError holds a round that gives every rank the error of the lowest rank that has one, as a *Failure;
 // or nil. The job goes on until a rank passes that to Fail.
 func (m *Member) FirstError(ctx context.Context, name string, err error) error {
+	return m.main.FirstError(ctx, name, err)
+}
+
+// FirstError is Member.FirstError in any lane.
+func (l *Lane) FirstError(ctx context.Context, name string, err error) error {
+	m := l.member
 	var mine *Failure
 	if err != nil {
 		mine = ownFailure(m.options.Rank, m.host, err)
 	}
-	first, err := Agree(ctx, m, name, mine, func(all []*Failure) (*Failure, error) {
+	first, err := AgreeIn(ctx, l, name, mine, func(all []*Failure) (*Failure, error) {
 		for _, f := range all {
 			if f != nil {
 				return f, nil

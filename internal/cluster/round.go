@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"strconv"
 
 	"github.com/lockstep-ml/lockstep/internal/cluster/wire"
 )
@@ -27,8 +26,22 @@ type round struct {
 	arrived int
 }
 
+// A gathering is the hub's side of a Lane.
+type gathering struct {
+	round    round
+	gathered chan []json.RawMessage // each round's contributions, for rank 0 to decide on
+}
+
+func (h *hub) lane(number int) *gathering {
+	if h.lanes[number] == nil {
+		h.lanes[number] = &gathering{gathered: make(chan []json.RawMessage, 1)}
+	}
+	return h.lanes[number]
+}
+
 func (h *hub) contribute(rank int, c contribution) {
-	r := &h.round
+	lane := h.lane(c.Lane)
+	r := &lane.round
 	if r.data == nil {
 		*r = round{opener: rank, contribution: c, data: make([]json.RawMessage, len(h.peers))}
 	}
@@ -45,7 +58,7 @@ func (h *hub) contribute(rank int, c contribution) {
 		h.broadcast(wire.Frame{Kind: kindOver})
 	} else {
 		select {
-		case h.gathered <- r.data:
+		case lane.gathered <- r.data:
 		default: // rank 0 has abandoned the round before, and so has failed
 		}
 	}
@@ -71,20 +84,26 @@ func (h *hub) outOfStep(rank int, c contribution, other int, d contribution) *Fa
 // Agree holds a round, which every rank must enter after the same steps and rounds. Rank 0 calls decide
 // with all contributions, and every rank gets the outcome. An error fails the job, and a *Failure from
 // decide says whose fault that is. The name follows "waits to".
-func Agree[In, Out any](ctx context.Context, m *Member, name string, mine In, decide func([]In) (Out, error)) (out Out, err error) {
+func Agree[In, Out any](ctx context.Context, m *Member, name string, mine In, decide func([]In) (Out, error)) (Out, error) {
+	return AgreeIn(ctx, m.main, name, mine, decide)
+}
+
+// AgreeIn is Agree in any lane.
+func AgreeIn[In, Out any](ctx context.Context, l *Lane, name string, mine In, decide func([]In) (Out, error)) (out Out, err error) {
+	m := l.member
 	data, err := json.Marshal(mine)
 	if err != nil {
 		return out, m.Fail(err)
 	}
-	m.rounds++
-	tag := "round " + strconv.Itoa(m.rounds)
+	l.rounds++
+	tag := fmt.Sprintf("round %d of lane %d", l.rounds, l.number)
 	// A rank that only waits is no excuse for another that is late.
 	var task string
-	m.move(func(s *Status) { task, s.Task, s.Awaits = s.Task, "", name })
-	defer m.move(func(s *Status) { s.Task, s.Awaits = task, "" })
-	m.enter(name, data)
+	l.move(func(s *Status) { task, s.Task, s.Awaits = s.Task, "", name })
+	defer l.move(func(s *Status) { s.Task, s.Awaits = task, "" })
+	l.enter(name, data)
 	if m.hub != nil {
-		if err := decideRound(ctx, m, tag, task, decide); err != nil {
+		if err := decideRound(ctx, l, tag, task, decide); err != nil {
 			return out, m.Fail(err)
 		}
 	}
@@ -94,18 +113,26 @@ func Agree[In, Out any](ctx context.Context, m *Member, name string, mine In, de
 	return out, m.Fail(err)
 }
 
-func (m *Member) enter(round string, data []byte) {
+func (l *Lane) enter(round string, data []byte) {
+	m, c := l.member, contribution{Round: round, Data: data, Lane: l.number}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.out.post(message(kindRound, contribution{round, m.status.Steps, data}))
+	if l.number == mainLane {
+		c.Steps = m.status.Steps
+	}
+	m.out.post(message(kindRound, c))
 }
 
-func decideRound[In, Out any](ctx context.Context, m *Member, tag, task string, decide func([]In) (Out, error)) error {
-	gathered, err := await(ctx, m, m.hub.gathered)
+func decideRound[In, Out any](ctx context.Context, l *Lane, tag, task string, decide func([]In) (Out, error)) error {
+	m := l.member
+	m.hub.mu.Lock()
+	lane := m.hub.lane(l.number)
+	m.hub.mu.Unlock()
+	gathered, err := await(ctx, m, lane.gathered)
 	if err != nil {
 		return err
 	}
-	m.Work(task)
+	l.Work(task)
 	all := make([]In, len(gathered))
 	for rank, data := range gathered {
 		if err := json.Unmarshal(data, &all[rank]); err != nil {

@@ -60,8 +60,9 @@ func (h *hub) update(rank int, s Status) {
 		p.still, p.waited = 0, 0
 	}
 	s.Host = p.Host
-	if p.Status = s; h.round.data != nil && s.Steps > h.round.Steps {
-		h.fail(h.outOfStep(h.round.opener, h.round.contribution, rank, contribution{Steps: s.Steps}))
+	p.Status = s
+	if r := h.lane(mainLane).round; r.data != nil && s.Steps > r.Steps {
+		h.fail(h.outOfStep(r.opener, r.contribution, rank, contribution{Steps: s.Steps}))
 	}
 }
 

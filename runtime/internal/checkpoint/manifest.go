@@ -1,6 +1,7 @@
 // Package checkpoint saves and restores a session's state, in the format of docs/checkpoints.md. Each
 // rank writes its own windows of the tensors, and reads those that overlap what it needs, so the mesh may
-// change in between and no rank ever holds more than a share of one tensor.
+// change in between. A rank needs memory only for its share of one tensor. Given more, it copies its state
+// there, and can write that while the steps go on.
 package checkpoint
 
 import (

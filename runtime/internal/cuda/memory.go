@@ -187,3 +187,17 @@ func (r *Rank) Read(offset int64, data []byte) error {
 		return r.compute().Synchronize() // in case the caller has pinned data, which makes the copy asynchronous
 	})
 }
+
+// AllocHost gives pinned memory, into which Read is several times as fast. It lasts until Close.
+func (r *Rank) AllocHost(bytes int64) ([]byte, error) {
+	r.capturing.Lock()
+	defer r.capturing.Unlock()
+	var pinned driver.HostMemory
+	err := r.do(func() (err error) {
+		if pinned, err = driver.AllocHost(bytes); err == nil {
+			r.owned.add(pinned.Free)
+		}
+		return err
+	})
+	return pinned.Bytes, err
+}

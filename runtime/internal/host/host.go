@@ -48,7 +48,7 @@ func Supports(p *lir.Program) error {
 
 // Open allocates and prepares every rank of the job.
 func Open(plan *lir.Plan, o Options) (map[int]backend.Rank, error) {
-	if err := fits(plan, o, available()); err != nil {
+	if err := fits(plan, o, AvailableMemory()); err != nil {
 		return nil, err
 	}
 	for _, p := range plan.Programs {
@@ -79,7 +79,8 @@ func fits(plan *lir.Plan, o Options, available int64) error {
 	return fitsMemory(needed, "all ranks together", available)
 }
 
-func available() int64 { return availableMemory(os.DirFS("/")) }
+// AvailableMemory is the bytes that this process may still take.
+func AvailableMemory() int64 { return availableMemory(os.DirFS("/")) }
 
 func fitsMemory(needed float64, what string, available int64) error {
 	if needed > float64(available) {

@@ -38,7 +38,7 @@ type Remote struct {
 // OpenRemote allocates and prepares one rank of the job.
 func OpenRemote(plan *lir.Plan, id int, transport Transport, o Options) (*Remote, error) {
 	p := plan.ProgramOf(id)
-	if err := errors.Join(fitsMemory(o.needs(plan, id), "this rank", available()), Supports(p)); err != nil {
+	if err := errors.Join(fitsMemory(o.needs(plan, id), "this rank", AvailableMemory()), Supports(p)); err != nil {
 		return nil, err
 	}
 	inner, err := newRank(id, p, newFabric(), o)

@@ -102,14 +102,26 @@ func (s *Session) Readable(rank int, name string) (*lir.Tensor, error) {
 // GetOn reads the memory that one rank holds of a tensor, padding included.
 func (s *Session) GetOn(rank int, name string) ([]byte, error) {
 	t, err := s.Readable(rank, name)
-	if err == nil {
-		err = s.takeTurn(context.Background())
-	}
 	if err != nil {
 		return nil, err
 	}
 	data := element.Alloc(t.Span.Bytes)
-	return data, s.ranks[rank].Read(t.Span.Offset, data)
+	return data, s.ReadOn(rank, name, data)
+}
+
+// ReadOn is GetOn into the caller's memory.
+func (s *Session) ReadOn(rank int, name string, data []byte) error {
+	t, err := s.Readable(rank, name)
+	if err != nil {
+		return err
+	}
+	if int64(len(data)) != t.Span.Bytes {
+		return fmt.Errorf("rank %d holds %d bytes of %q, not %d", rank, t.Span.Bytes, name, len(data))
+	}
+	if err := s.takeTurn(context.Background()); err != nil {
+		return err
+	}
+	return s.ranks[rank].Read(t.Span.Offset, data)
 }
 
 // Set gives each rank here its share of a whole tensor. Per-rank data gets the same on every rank.
