@@ -153,8 +153,8 @@ func TestPlanPassesOverLayoutsThatTheModelRefuses(t *testing.T) {
 func TestPlanRefusesBadSearches(t *testing.T) {
 	for want, spoil := range map[string]func(*lockstep.Search){
 		"number of GPUs": func(s *lockstep.Search) { s.GPUs = 1 << 30 },
-		"no layout of 7 GPUs": func(s *lockstep.Search) {
-			s.GPUs, s.Step.Mesh = 7, append(s.Step.Mesh, graph.Axis{Name: "tp", Size: 1})
+		"no layout of 11 GPUs": func(s *lockstep.Search) {
+			s.GPUs, s.Step.Mesh = 11, append(s.Step.Mesh, graph.Axis{Name: "tp", Size: 1})
 		},
 		"the batch (0)":        func(s *lockstep.Search) { s.Step.Batch = 0 },
 		"layers, not 0":        func(s *lockstep.Search) { s.Layers = 0 },
@@ -174,4 +174,12 @@ func TestPlanRefusesBadSearches(t *testing.T) {
 	cancel()
 	_, err := lockstep.Plan(ctx, stackSearch(2, lockstep.Options{}))
 	assert.ErrorIs(t, err, context.Canceled)
+}
+
+func TestPlanMayGiveTheHeadAStageOfItsOwn(t *testing.T) {
+	search := stackSearch(stackDepth+1, lockstep.Options{})
+	search.Step.Mesh = append(search.Step.Mesh, graph.Axis{Name: "tp", Size: 1})
+	choices, err := lockstep.Plan(t.Context(), search)
+	require.NoError(t, err)
+	assert.Equal(t, graph.Mesh{{Name: "pp", Size: stackDepth + 1}}, choices[0].Step.Mesh)
 }

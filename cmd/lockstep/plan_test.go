@@ -14,7 +14,7 @@ import (
 const plannedJob = " --model testdata/one-layer.json --batch 4 --seq 16 "
 
 func TestEachPlannedLayoutGivesItsEstimate(t *testing.T) {
-	for _, held := range []string{"--gpus 1", "--gpus 4 --mesh fsdp=2,cp=1 --zero 2 --micro-batch 1 --recompute full"} {
+	for _, held := range []string{"--gpus 1", "--gpus 4 --mesh fsdp=2,cp=1,pp=1 --zero 2 --micro-batch 1 --recompute full"} {
 		o := invoke(t, "plan --json --tokens 1B --price 2"+plannedJob+held)
 		require.Zero(t, o.status, o.stderr)
 		require.NotEmpty(t, o.stderr, "progress")

@@ -22,20 +22,24 @@ const (
 	masterBytes = 4
 )
 
-// sharingOf guesses what it costs a layout to share the weights of a layer, and those of the ends.
-func (s *search) sharingOf(l Layout) (layer, ends sharing) {
-	one := s.one[s.ladder[0]]
-	return s.share(l, one.layer), s.share(l, one.ends)
+// guesser returns what guesses a layout's sample in each mode of recomputation.
+func (s *search) guesser(l Layout, o outline) func(passes.Mode) sample {
+	first, ofEnds := s.one[s.ladder[0]], outlineOfEnds(l.Mesh)
+	layer, ends := s.share(l, first.layer, o), s.share(l, first.ends, ofEnds)
+	return func(mode passes.Mode) sample {
+		one := s.one[mode]
+		return sample{s.scale(l, one.layer, o, layer, s.expertShare()), s.scale(l, one.ends, ofEnds, ends, 0), layer}
+	}
 }
 
-func (s *search) share(l Layout, one load) sharing {
+// share guesses what it costs a layout to share the weights of a piece of the model.
+func (s *search) share(l Layout, one load, o outline) sharing {
 	m := l.Mesh
-	elements := one.weights / float64(m[tp]*m[ep]) / masterBytes
+	elements := one.weights * o.share / masterBytes
 	gradients, inner := elements*s.GradientBytes, m[ep]*m[cp]*m[tp]
 	gather := s.collective(cost.AllGather, elements*s.WeightBytes, m[fsdp], inner)
 	scatter := s.collective(cost.ReduceScatter, gradients, m[fsdp], inner)
-	replicas := s.collective(cost.AllReduce, gradients/float64(m[fsdp]), m[dp], inner*m[fsdp]) +
-		s.collective(cost.AllReduce, gradients/float64(m[fsdp]), m[cp], m[tp])
+	replicas := s.collective(cost.AllReduce, gradients/float64(m[fsdp]), m[dp], inner*m[fsdp]) + o.reduction/float64(m[fsdp])
 	switch l.ZeRO {
 	case 1:
 		return sharing{once: replicas + gather + scatter}
@@ -45,12 +49,12 @@ func (s *search) share(l Layout, one load) sharing {
 	return sharing{each: 2*gather + scatter, once: replicas}
 }
 
-// scale guesses a layout's load from that of one sequence on one rank. It takes the split to be free, and
-// data parallelism to overlap as well as it can, so it seldom guesses too high.
-func (s *search) scale(l Layout, one load, comm sharing) load {
+// scale guesses a layout's load from that of one sequence on one rank. It takes all communication to overlap
+// as well as it can, so it seldom guesses too high.
+func (s *search) scale(l Layout, one load, o outline, comm sharing, expertShare float64) load {
 	m, trips := l.Mesh, float64(s.microBatches(l))
 	tokens, shards := float64(l.MicroBatch)/float64(m[tp]*m[cp]), float64(m[fsdp])
-	model := load{}.plus(1/float64(m[tp]*m[ep]), one)
+	model := load{}.plus(o.share, one)
 	static := model.state / shards
 	switch { // The sums of the gradients.
 	case trips > 1 && l.ZeRO == 1:
@@ -61,21 +65,20 @@ func (s *search) scale(l Layout, one load, comm sharing) load {
 	if l.ZeRO < 3 || m[fsdp] == 1 {
 		static += model.weights / masterBytes * s.WeightBytes
 	}
-	pass := max(one.seconds-one.update, 0) * tokens
-	overlapped := func(comm float64) float64 { return max(pass, comm) + interference*min(pass, comm) }
-	seconds := (trips-1)*overlapped(comm.each) + overlapped(comm.each+comm.once) + model.update/shards
+	// An expert gets few rows, so each micro-batch waits for its weights and their gradient, however few its tokens.
+	perByte := expertShare * one.weights / masterBytes / s.Target.GPU.MemoryBandwidth
+	traffic := 3 * s.WeightBytes
+	work := max(one.seconds-one.update-traffic*perByte, 0) * tokens
+	if trips > 1 {
+		traffic += s.WeightBytes + 2*masterBytes
+	}
+	work += traffic * perByte / float64(m[tp]*m[ep])
+	pass := overlapped(work, o.exchange*float64(l.MicroBatch))
+	seconds := (trips-1)*overlapped(pass, comm.each) + overlapped(pass, comm.each+comm.once) + model.update/shards
 	return load{seconds: seconds, static: static, kept: one.kept * tokens}
 }
 
-func (s *search) guess(l Layout, mode passes.Mode) sample {
-	layer, ends := s.sharingOf(l)
-	return s.guessWith(l, mode, layer, ends)
-}
-
-func (s *search) guessWith(l Layout, mode passes.Mode, layer, ends sharing) sample {
-	one := s.one[mode]
-	return sample{s.scale(l, one.layer, layer), s.scale(l, one.ends, ends), layer}
-}
+func overlapped(work, comm float64) float64 { return max(work, comm) + interference*min(work, comm) }
 
 // collective prices one among so many ranks, so far apart.
 func (s *search) collective(kind cost.Collective, bytes float64, ranks, stride int) float64 {
@@ -191,14 +194,14 @@ func (s *search) assign(stages, interleave int) assignment {
 	}
 	key := [2]int{stages, interleave}
 	if s.assignments[key].layers == nil {
-		one, costs := s.one[s.ladder[0]], make([]float64, s.Layers+1)
+		one, costs := s.one[s.ladder[0]], make([]float64, s.parts())
 		for i := range s.Layers {
-			costs[i] = one.layer.seconds - one.layer.update
+			costs[1+i] = one.layer.seconds - one.layer.update
 		}
-		costs[s.Layers] = max(one.ends.seconds-one.ends.update, 0)
+		costs[1+s.Layers] = max(one.ends.seconds-one.ends.update, 0)
 		d, cuts := assignment{layers: make([]float64, stages)}, pipeline.Balance(costs, stages*interleave)
 		for chunk := range stages * interleave {
-			layers := float64(min(cuts[chunk+1], s.Layers) - cuts[chunk])
+			layers := float64(min(cuts[chunk+1], 1+s.Layers) - max(cuts[chunk], 1))
 			d.layers[chunk%stages], d.largest = d.layers[chunk%stages]+layers, max(d.largest, layers)
 		}
 		s.assignments[key] = d

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 
 	"github.com/lockstep-ml/lockstep/cost"
 	"github.com/lockstep-ml/lockstep/internal/ir"
@@ -81,8 +82,9 @@ type search struct {
 	one         map[passes.Mode]sample // one sequence on one rank
 	placements  map[[2]int]cost.Placement
 	assignments map[[2]int]assignment
-	// axisErrors says, for an axis and a size, why the model cannot take it. It holds nil for one that it can.
-	axisErrors map[[2]int]error
+	outlines    map[split]outline
+	// pipelineRefusal says why the model cannot be a pipeline. One that can may be as long a one as its layers allow.
+	pipelineRefusal func() error
 
 	ranks int
 	// slowdown is, for each split that was sampled, the least ratio of its time to the guess.
@@ -107,8 +109,14 @@ func (p *Problem) start() (*search, error) {
 	}
 	s := &search{
 		Problem: p, ladder: []passes.Mode{p.Held.Recompute}, one: map[passes.Mode]sample{},
-		placements: map[[2]int]cost.Placement{}, assignments: map[[2]int]assignment{}, axisErrors: map[[2]int]error{},
+		placements: map[[2]int]cost.Placement{}, assignments: map[[2]int]assignment{}, outlines: map[split]outline{},
 	}
+	s.pipelineRefusal = sync.OnceValue(func() error {
+		l := oneRank
+		l.Mesh[pp] = 2
+		_, err := p.Trace(l, 2, min(2, p.Layers))
+		return err
+	})
 	if p.Held.Auto {
 		s.ladder = []passes.Mode{passes.None, passes.Light, passes.Selective, passes.Full}
 	}
@@ -120,27 +128,6 @@ func (p *Problem) start() (*search, error) {
 		s.one[mode] = one
 	}
 	return s, nil
-}
-
-// refuses says why the model cannot take one of a mesh's axes, such as ep without experts, or returns nil. It traces
-// a shallow model on each such axis alone, once, and so rules out most of the meshes of a large cluster.
-func (s *search) refuses(m Mesh) error {
-	m[pp] = min(m[pp], 2) // A model that can be a pipeline at all can be as long a one as its layers allow.
-	for _, axis := range []int{pp, ep, tp} {
-		if m[axis] == 1 {
-			continue
-		}
-		key := [2]int{axis, m[axis]}
-		if _, asked := s.axisErrors[key]; !asked {
-			alone := oneRank
-			alone.Mesh[axis] = m[axis]
-			_, s.axisErrors[key] = s.Trace(alone, alone.Mesh.dataRanks()*alone.Mesh[pp], alone.Mesh[pp])
-		}
-		if err := s.axisErrors[key]; err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // Best ranks layouts that fit on so many ranks. If it finds none, it returns a number of ranks
@@ -262,9 +249,9 @@ func (s *search) expectedSlowdown(own split) float64 {
 // rungs are a candidate's samples, with guesses for those not taken.
 func (s *search) rungs(c *candidate) []sample {
 	rungs, slowdown := make([]sample, len(s.ladder)), s.expectedSlowdown(c.split())
-	layer, ends := s.sharingOf(c.Layout)
+	guess := s.guesser(c.Layout, s.outline(c.split()))
 	for i, mode := range s.ladder {
-		rungs[i] = s.guessWith(c.Layout, mode, layer, ends)
+		rungs[i] = guess(mode)
 		rungs[i].layer.seconds *= slowdown
 		if kept, known := s.kept[splitRung{c.split(), i}]; known {
 			rungs[i].layer.kept = kept * float64(c.MicroBatch)
@@ -288,7 +275,8 @@ func (s *search) rungs(c *candidate) []sample {
 // bound is a step that no schedule of a layout beats: that with no bubble and the least recomputation.
 // It is infinite if a stage's share of the weights alone is too large.
 func (s *search) bound(l Layout) float64 {
-	g, layers, stages := s.guess(l, s.ladder[0]), float64(s.Layers), float64(l.Mesh[pp])
+	guess := s.guesser(l, s.roughOutline(l.Mesh))
+	g, layers, stages := guess(s.ladder[0]), float64(s.Layers), float64(l.Mesh[pp])
 	if (layers*g.layer.static+g.ends.static)/stages > float64(s.MemoryLimit) {
 		return math.Inf(1)
 	}
@@ -377,7 +365,8 @@ func (s *search) takeSample(c *candidate, rung int) (nodes int, err error) {
 		c.sampled = make([]*sample, len(s.ladder))
 	}
 	c.sampled[rung] = &got
-	slowdown := got.layer.seconds / s.guess(c.Layout, s.ladder[rung]).layer.seconds
+	guess := s.guesser(c.Layout, s.outline(c.split()))
+	slowdown := got.layer.seconds / guess(s.ladder[rung]).layer.seconds
 	s.slowdown[c.split()] = min(slowdown, cmp.Or(s.slowdown[c.split()], slowdown))
 	s.kept[splitRung{c.split(), rung}] = got.layer.kept / float64(c.MicroBatch)
 	return nodes, nil

@@ -70,6 +70,9 @@ func among(choices []int, held int) []int {
 	return slices.DeleteFunc(choices, func(c int) bool { return held != 0 && c != held })
 }
 
+// parts is the most chunks that a pipeline can have: one for each layer, one for the embedding and one for the head.
+func (p *Problem) parts() int { return p.Layers + 2 }
+
 // meshes lists the ways to spread so many ranks that the batch, the sequence and the layers allow.
 func (p *Problem) meshes(ranks int) (all []Mesh) {
 	var fill func(m Mesh, axis, left int)
@@ -82,7 +85,7 @@ func (p *Problem) meshes(ranks int) (all []Mesh) {
 		}
 		for _, size := range among(divisors(left), p.Held.Mesh[axis]) {
 			m[axis] = size
-			if (m[pp] == 1 || m[pp] <= p.Layers/max(p.Held.Interleave, 1)) && p.Batch%m.dataRanks() == 0 && m[cp] <= p.Seq {
+			if (m[pp] == 1 || m[pp] <= p.parts()/max(p.Held.Interleave, 1)) && p.Batch%m.dataRanks() == 0 && m[cp] <= p.Seq {
 				fill(m, axis+1, left/size)
 			}
 		}
@@ -115,7 +118,7 @@ func (p *Problem) schedules(l Layout) (all []Layout) {
 		return p.allowed([]Layout{l})
 	}
 	for _, l.Schedule = range []pipeline.Schedule{pipeline.OneForwardOneBackward, pipeline.ZeroBubble, pipeline.GPipe} {
-		for l.Interleave = 1; l.Interleave*l.Mesh[pp] <= p.Layers; l.Interleave++ {
+		for l.Interleave = 1; l.Interleave*l.Mesh[pp] <= p.parts(); l.Interleave++ {
 			if (!p.HoldSchedule || l.Schedule == p.Held.Schedule) && cmp.Or(p.Held.Interleave, l.Interleave) == l.Interleave &&
 				l.Interleave*l.Mesh[pp]*p.microBatches(l) <= pipeline.MaxForwards {
 				all = append(all, l)
