@@ -28,6 +28,7 @@ func fuse(g *ir.Graph, _ *Config) {
 	keepExpertGradientsNarrow(g)
 	widenResults(g)
 	absorbSums(g)
+	lowRankFirst(g)
 	joinLogitPasses(g)
 	joinSquares(g)
 	fuseElementwise(g)
