@@ -50,6 +50,9 @@ func (p Parallel) Apply(x graph.Value) graph.Value {
 // SoftCap is a layer that keeps its results below a limit: limit × tanh(x / limit).
 func SoftCap(limit float64) Layer {
 	return LayerFunc(func(x graph.Value) graph.Value {
+		if !allPositive(limit) {
+			x.Builder().Fail("a soft cap needs a positive limit, not %v", limit)
+		}
 		return x.Cast(graph.F32).Scale(1 / limit).Tanh().Scale(limit).Cast(x.DType())
 	})
 }

@@ -2,6 +2,7 @@ package nn
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/lockstep-ml/lockstep/graph"
 )
@@ -12,6 +13,9 @@ type Decoder struct {
 	// Blocks are the units that recomputation drops and a pipeline deals to its stages.
 	Blocks     []Layer
 	Norm, Head Layer
+	// Loss, unless nil, takes the place of the cross-entropy. It gets the logits [rows, vocabulary] and their targets
+	// [rows], and gives each row's loss. A row whose target is graph.IgnoredTarget does not count, whatever it is given.
+	Loss func(logits, targets graph.Value) graph.Value
 }
 
 // Parts joins a decoder to its loss, for Net.TrainParts or Net.EvaluateParts. tokens and targets are i32 ids
@@ -20,6 +24,9 @@ type Decoder struct {
 // The loss is the mean cross-entropy over all of the step's targets that are not graph.IgnoredTarget, however
 // they fall among ranks and micro-batches. The mixtures' auxiliary loss is added to it.
 func (s *Sequences) Parts(d Decoder, tokens, targets graph.Value) []graph.Part {
+	if slices.Contains(append([]Layer{d.Embed, d.Norm, d.Head}, d.Blocks...), nil) {
+		s.b.Fail("a decoder's Embed, Blocks, Norm and Head may not be nil; an empty Chain is a layer that does nothing")
+	}
 	embed := func(index graph.Value, _ []graph.Value) []graph.Value {
 		return s.pass(index, d.Embed, []graph.Value{s.arrange(tokens.Gather(index))})
 	}
@@ -33,13 +40,25 @@ func (s *Sequences) Parts(d Decoder, tokens, targets graph.Value) []graph.Part {
 	weight := targetWeight(targets)
 	return append(parts, func(index graph.Value, in []graph.Value) []graph.Value {
 		out := s.pass(index, Chain{d.Norm, d.Head}, in)
-		losses := out[0].CrossEntropyByRow(s.arrange(targets.Gather(index)), graph.IgnoredTarget)
+		losses := s.rowLosses(d, out[0], s.arrange(targets.Gather(index)))
 		loss := s.mean(losses).Mul(weight)
 		for _, sums := range out[1:] {
 			loss = loss.Add(s.balanced.balanceLoss(sums))
 		}
 		return []graph.Value{loss}
 	})
+}
+
+func (s *Sequences) rowLosses(d Decoder, logits, targets graph.Value) graph.Value {
+	if d.Loss == nil {
+		return logits.CrossEntropyByRow(targets, graph.IgnoredTarget)
+	}
+	targets = s.orFiller(targets, graph.IgnoredTarget)
+	losses := d.Loss(logits, targets).Cast(graph.F32)
+	if !slices.Equal(losses.Shape(), targets.Shape()) {
+		s.b.Fail("a decoder's Loss must give a number for each of its %d rows, not the shape %v", targets.Shape()[0], losses.Shape())
+	}
+	return targets.Equal(s.b.Scalar(targets.DType(), graph.IgnoredTarget)).Select(s.b.Scalar(graph.F32, 0), losses)
 }
 
 // pass applies a layer to what one part hands the next: the rows, and then the routers' sums, if there are any yet.

@@ -14,4 +14,7 @@
 //	}
 //
 // Put such blocks in a [Decoder], and give its [Sequences.Parts] to [Net.TrainParts].
+//
+// Training is open too. You can write an [Optimizer], treat [Groups] of parameters differently, return a
+// [Net.Metric], and keep running statistics with [Net.UpdateBuffer]. [Model.Extended] changes a built-in model.
 package nn

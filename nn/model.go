@@ -27,8 +27,9 @@ const (
 type Model struct {
 	config    *hfconfig.Config
 	blueprint *blueprint
-	folder    string  // where its weights may be
-	tuning    *tuning // nil unless something is frozen
+	folder    string                       // where its weights may be
+	tuning    *tuning                      // nil unless something is frozen
+	changes   []func(*Sequences, *Decoder) // see Extended
 }
 
 // Open finds a model: a preset's name, a Hugging Face config.json, or a folder that holds one and
@@ -202,7 +203,7 @@ func (m *Model) trace(s Step, run func(n *Net, microBatches int, parts ...graph.
 			sequences.Pack(b.Input(Positions, graph.I32, shape, layout))
 		}
 		m.tuning.applyTo(n)
-		run(n, shape[0], sequences.Parts(m.blueprint.declare(sequences, c), tokens, targets)...)
+		run(n, shape[0], sequences.Parts(m.decoder(sequences), tokens, targets)...)
 	})
 }
 

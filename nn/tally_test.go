@@ -12,8 +12,8 @@ import (
 	"github.com/lockstep-ml/lockstep/nn"
 )
 
-// centred subtracts the batch's mean in training, and otherwise a running mean, which training never reads.
-func centred(n *nn.Net, name string, width int) nn.Layer {
+// halfCentred is centred with a running mean that starts at 1 and moves half of the way in each step.
+func halfCentred(n *nn.Net, name string, width int) nn.Layer {
 	running, means := n.Buffer(name, []int{width}, graph.Constant(1)), n.Tally(graph.F32, width)
 	n.UpdateBuffer(running, func() graph.Value { return running.Add(means.Mean()).Scale(0.5) })
 	return nn.LayerFunc(func(x graph.Value) graph.Value {
@@ -34,7 +34,7 @@ func talliedModel(recipe nn.Recipe, microBatches int, trace func(*nn.Net, int, .
 		parts, partNumber := make([]graph.Part, 4), n.Metric("part_number")
 		firstRows, rows := n.Metric("first_rows", 4, 2), n.Tally(graph.I64)
 		for i := range parts {
-			weight, centre := n.Param(fmt.Sprint("weight", i), []int{2}, graph.Constant(2)), centred(n, fmt.Sprint("mean", i), 2)
+			weight, centre := n.Param(fmt.Sprint("weight", i), []int{2}, graph.Constant(2)), halfCentred(n, fmt.Sprint("mean", i), 2)
 			parts[i] = func(index graph.Value, in []graph.Value) []graph.Value {
 				if i == 0 {
 					in = []graph.Value{b.Iota(graph.F32, []int{4, 2}, n.Batch(), 0).Add(index.Cast(graph.F32).Scale(4)).Add(offset)}
@@ -131,7 +131,7 @@ func TestMistakesWithTalliesAreExplained(t *testing.T) {
 			m := n.Metric("m")
 			train(func(graph.Value) { m.Sum() })
 		},
-		"adds nothing to it": func(_ *graph.Builder, n *nn.Net, train train) { centred(n, "unused", 2); train(nothing) },
+		"adds nothing to it": func(_ *graph.Builder, n *nn.Net, train train) { halfCentred(n, "unused", 2); train(nothing) },
 		"Buffer returned":    func(b *graph.Builder, n *nn.Net, _ train) { n.UpdateBuffer(b.Scalar(graph.F32, 1), nil) },
 		"already has an update": func(_ *graph.Builder, n *nn.Net, _ train) {
 			buffer := n.Buffer("b", []int{1}, graph.Init{})

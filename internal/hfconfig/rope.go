@@ -155,13 +155,21 @@ func (r *Rope) readYaRN(rope Fields, positions int64) {
 	if r.Theta == 1 {
 		rope.Fail(errors.New("rope_theta is 1, for which YaRN is not defined"))
 	}
-	temperature := func(weight float64) float64 { return 1 + 0.1*weight*math.Log(max(r.Factor, 1)) }
+	temperature := r.YaRNMagnitude
 	own, all := rope.NonNegative("mscale", 0), rope.NonNegative("mscale_all_dim", 0)
 	magnitude := temperature(1)
 	if own > 0 && all > 0 {
 		magnitude = temperature(own) / temperature(all)
 	}
 	r.Magnitude, r.ScoreFactor = rope.positive("attention_factor", magnitude), temperature(all)*temperature(all)
+}
+
+// YaRNMagnitude is the usual magnitude for Factor, if weight is 1.
+func (r Rope) YaRNMagnitude(weight float64) float64 { return 1 + 0.1*weight*math.Log(max(r.Factor, 1)) }
+
+// LongMagnitude is LongRoPE's usual magnitude for Factor and OriginalPositions.
+func (r Rope) LongMagnitude() float64 {
+	return math.Sqrt(1 + math.Log(max(r.Factor, 1))/math.Log(float64(max(r.OriginalPositions, 2))))
 }
 
 // readLong follows Ding et al., "LongRoPE: Extending LLM Context Window Beyond 2 Million Tokens", 2024.
@@ -176,7 +184,7 @@ func (r *Rope) readLong(rope Fields, positions int64) {
 		return values
 	}
 	r.ShortFactors, r.LongFactors = factors("short_factor"), factors("long_factor")
-	r.Magnitude = rope.positive("attention_factor", math.Sqrt(1+math.Log(max(r.Factor, 1))/math.Log(float64(max(r.OriginalPositions, 2)))))
+	r.Magnitude = rope.positive("attention_factor", r.LongMagnitude())
 }
 
 // Frequencies are the radians by which each pair of features turns from one position to the next, in sequences of the given length.
