@@ -113,6 +113,9 @@ func (p *Program) Estimate() Estimate {
 	e := Estimate{GPU: p.target.GPU.Name, PeakMemoryBytes: p.PeakMemory(), Collectives: []Traffic{}, Exposed: []Exposure{}}
 	e.Fits = p.result.Overflow() == nil && e.PeakMemoryBytes+p.reserve <= p.target.GPU.MemoryBytes
 	e.Assumes = append(p.profile.Assumptions(job.Mesh.Ranks() > 1), p.kernelAssumptions()...)
+	if job.NeedsFP8() {
+		e.Assumes = append(e.Assumes, p.profile.FP8Assumptions()...)
+	}
 	if slices.ContainsFunc(job.Programs, routes) {
 		e.Assumes = append(e.Assumes,
 			"routing is balanced, so every rank's experts get as many rows as it sends; exchanges are priced with their padding")

@@ -48,6 +48,10 @@ type GPU struct {
 	F32Efficiency     float64 `json:"f32_efficiency" most:"1"`
 	GroupedEfficiency float64 `json:"grouped_efficiency" most:"1"`
 
+	// FP8Speedup is how many times as fast a matmul's inner loop runs in 8 bits as in bf16, at the same clock. If it is 0,
+	// AssumedFP8Speedup serves.
+	FP8Speedup float64 `json:"fp8_speedup" most:"10" optional:""`
+
 	// AttentionEfficiency is that of fused attention's products. A score's softmax costs as much as
 	// AttentionSoftmax more of the head size, and starting on a query as much as AttentionRamp more keys.
 	AttentionEfficiency float64 `json:"attention_efficiency" most:"1"`

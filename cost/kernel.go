@@ -74,6 +74,9 @@ func (g *GPU) rate(n *ir.Node, class kernels.Class, flops float64) float64 {
 	if class == kernels.MatMul {
 		rate *= g.matMulYield(n)
 	}
+	if usesTensorCores(n, class) {
+		rate *= g.formatSpeedup(n)
+	}
 	return rate
 }
 
@@ -157,7 +160,7 @@ func (l *Load) Add(t *Target, in *lir.Instr, times float64) {
 	l.seconds += times * seconds
 	l.energy += times * g.MemoryPower * bytes / g.MemoryBandwidth
 	if usesTensorCores(n, price.Class) {
-		l.energy += times * n.Flops() / g.BF16Flops
+		l.energy += times * n.Flops() / g.BF16Flops / g.formatSpeedup(n)
 	}
 }
 

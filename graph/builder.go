@@ -148,6 +148,10 @@ func (b *Builder) Layer(name string, f func()) {
 // gathered parameter is freed after use.
 func (b *Builder) Transient(f func()) { within(&b.ir.Transient, true, f) }
 
+// FP8 has the matmuls that f traces round their factors to 8 bits: e4m3, and e5m2 for the gradients, each tensor at a scale
+// that fits its largest element. Factors and results stay bf16 values, and the factors must be matrices. Experts' products count too.
+func (b *Builder) FP8(f func()) { within(&b.ir.FP8, true, f) }
+
 // OnStream pins what f traces to the named stream, where it runs in the order traced. The main
 // stream is "compute". Events between streams are inserted.
 func (b *Builder) OnStream(name string, f func()) { within(&b.ir.Stream, name, f) }

@@ -15,6 +15,7 @@ const defaultStd = 0.02
 type Linear struct {
 	net          *Net
 	split        Split
+	noFP8        bool
 	weight, bias *Param
 	lowRank      *lowRank // nil without an adapter
 }
@@ -27,6 +28,8 @@ type LinearOptions struct {
 	Heads int
 	// Std is the deviation of the initial weights; 0 stands for 0.02.
 	Std float64
+	// NoFP8 keeps the layer in 16 bits under Recipe.FP8, as suits a head or a router.
+	NoFP8 bool
 }
 
 // Linear declares a linear layer.
@@ -39,7 +42,7 @@ func (n *Net) Linear(name string, in, out int, o LinearOptions) *Linear {
 	case SplitInputs:
 		columns = n.features(o.Heads)
 	}
-	l := &Linear{net: n, split: o.Split}
+	l := &Linear{net: n, split: o.Split, noFP8: o.NoFP8}
 	l.weight = n.param(name+".weight", []int{out, in}, graph.Normal(0, cmp.Or(o.Std, defaultStd)), rows, columns)
 	l.weight.adaptable = true
 	if a, adapted := n.adapters[l.weight.name]; adapted {
@@ -59,7 +62,7 @@ func (l *Linear) Apply(x graph.Value) graph.Value {
 	if l.split == SplitOutputs {
 		x = x.Reshard(n.rows())
 	}
-	y := x.MatMul(l.weight.Value().Transpose())
+	y := n.multiply(!l.noFP8, graph.Value.MatMul, x, l.weight.Value().Transpose())
 	if l.lowRank != nil {
 		y = y.Add(l.lowRank.Apply(x))
 	}
@@ -69,6 +72,19 @@ func (l *Linear) Apply(x graph.Value) graph.Value {
 	if l.bias != nil {
 		y = y.Add(l.bias.Value())
 	}
+	return y
+}
+
+// multiply traces a product, in 8 bits if it suits them and the recipe asks for that.
+func (n *Net) multiply(suitsFP8 bool, product func(x, w graph.Value) graph.Value, x, w graph.Value) (y graph.Value) {
+	n.b.Helper()
+	if !n.FP8 || !suitsFP8 {
+		return product(x, w)
+	}
+	n.b.FP8(func() {
+		n.b.Helper()
+		y = product(x, w)
+	})
 	return y
 }
 

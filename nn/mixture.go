@@ -111,8 +111,8 @@ func (m *Mixture) Apply(x graph.Value) graph.Value {
 
 // expert is all of an expert but its last bias.
 func (m *Mixture) expert(rows graph.Value, project func(rows, weights graph.Value) graph.Value) graph.Value {
-	gate := project(rows, m.gate.Value())
-	up := project(rows, m.up.Value())
+	gate := m.sequences.multiply(true, project, rows, m.gate.Value())
+	up := m.sequences.multiply(true, project, rows, m.up.Value())
 	if m.options.Bias {
 		// A bias is the weight of a constant feature. Tensor cores take features in eights.
 		const features = 8
@@ -123,7 +123,7 @@ func (m *Mixture) expert(rows graph.Value, project func(rows, weights graph.Valu
 	if m.options.UpActivation != nil {
 		up = m.options.UpActivation.Apply(up)
 	}
-	return project(m.options.Activation.Apply(gate).Mul(up), m.down.Value())
+	return m.sequences.multiply(true, project, m.options.Activation.Apply(gate).Mul(up), m.down.Value())
 }
 
 // lastBiases mixes the last biases of each token's experts. They are added apart, since under tp an expert's own

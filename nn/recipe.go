@@ -29,6 +29,9 @@ type Recipe struct {
 	// DType is what the model computes in, and ReduceDType what gradients travel in: F32 or BF16.
 	// Master weights and optimizer state are always f32.
 	DType, ReduceDType graph.DType
+	// FP8 runs the matmuls of linear layers and experts in 8 bits; see graph.Builder.FP8. DType must be BF16, and
+	// embeddings, the head, routers, adapters and attention stay in that.
+	FP8 bool
 	// UnfusedAttention spells attention out in matmuls and a softmax.
 	UnfusedAttention bool
 	// Schedule orders the micro-batches in a pipeline, and Interleave is how many separate runs of layers
@@ -81,6 +84,9 @@ func place(r Recipe, mesh graph.Mesh) (placement, error) {
 		if d != graph.F32 && d != graph.BF16 {
 			return placement{}, fmt.Errorf("a recipe works in f32 or bf16, not %v", d)
 		}
+	}
+	if r.FP8 && r.DType != graph.BF16 {
+		return placement{}, fmt.Errorf("a recipe with FP8 computes the rest in bf16, not %v; set its DType", r.DType)
 	}
 	for _, a := range mesh {
 		if a.Size > 1 && !slices.Contains([]string{pp, dp, fsdp, ep, cp, tp}, a.Name) {

@@ -151,7 +151,8 @@ func heavy(n *ir.Node) bool { return n.Op.Flops != nil || n.Op.Custom != nil }
 
 // reformats reports whether a node only prepares its operands for another.
 func reformats(n *ir.Node) bool {
-	return n.Op.Class == ir.Elementwise && n.Op != ir.Accumulate || n.Op == ir.Concat || n.Op == ir.Shard
+	return n.Op.Class == ir.Elementwise && n.Op != ir.Accumulate || n.Op == ir.Concat || n.Op == ir.Shard ||
+		n.Op == ir.FindScale || n.Op == ir.Quantize
 }
 
 // together reports whether two nodes may become one as far as their contexts go.

@@ -70,7 +70,7 @@ func (m *merger) mergeable(n *ir.Node) bool {
 }
 
 func alike(n, m *ir.Node) bool {
-	return together(n, m) && n.Phase == m.Phase && n.Out[0].Type.DType == m.Out[0].Type.DType
+	return together(n, m) && n.Phase == m.Phase && n.Out[0].Type.DType == m.Out[0].Type.DType && n.Rounding() == m.Rounding()
 }
 
 // stackable reports whether a weight is made ready by a launch, which can as well write it into a stack.
@@ -244,7 +244,8 @@ func (m *merger) mergeSum(last *ir.Node) {
 	if len(weightGrads) > 0 {
 		n, x := weightGrads[0], weightGrads[0].In[1]
 		t := localType(n.Out[0], []int64{joined.Local[1], x.Local[1]})
-		m.slice(weightGrads, m.add(n, last.ID, ir.MatMul, ir.MatMulAttrs{DType: n.Attrs.(ir.MatMulAttrs).DType}, t, m.flip(n, joined), x), 0)
+		attrs := ir.MatMulAttrs{DType: n.Attrs.(ir.MatMulAttrs).DType, Rounding: n.Rounding()}
+		m.slice(weightGrads, m.add(n, last.ID, ir.MatMul, attrs, t, m.flip(n, joined), x), 0)
 	}
 	if len(biasGrads) > 0 {
 		n := biasGrads[0]

@@ -86,7 +86,7 @@ func newTaskGraph(g *ir.Graph) *taskGraph {
 		default:
 			t := &tasks.take(1)[0]
 			t.node, t.section, t.stream, t.heavy = n, n.Section, streams.of(n), heavy(n)
-			t.inPlace = n.Op.Overwrites != nil && (n.Op != ir.MatMul || n.Epilogue().Has(ir.AddTensor))
+			t.inPlace = n.Op.Overwrites != nil && (n.Op != ir.MatMul && n.Op != ir.ScaledMatMul || n.Epilogue().Has(ir.AddTensor))
 			t.reads, t.results = lists.take(len(n.In))[:0], buffers.take(len(n.Out))
 			for i, v := range n.In {
 				if b := bufferOf[v.ID]; b != nil {

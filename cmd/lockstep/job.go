@@ -20,14 +20,28 @@ import (
 var axisOrder = []string{"pp", "dp", "fsdp", "ep", "cp", "tp"}
 
 var (
-	dtypes     = map[string]graph.DType{"f32": graph.F32, "bf16": graph.BF16}
-	attentions = map[string]bool{"fused": false, "unfused": true}
-	schedules  = map[string]graph.Schedule{"gpipe": graph.GPipe, "1f1b": graph.OneForwardOneBackward, "zero-bubble": graph.ZeroBubble}
-	recomputes = map[string]lockstep.Recompute{
+	dtypes       = map[string]graph.DType{"f32": graph.F32, "bf16": graph.BF16}
+	computeTypes = map[string]computeType{"f32": {dtype: graph.F32}, "bf16": {dtype: graph.BF16}, "fp8": {graph.BF16, true}}
+	attentions   = map[string]bool{"fused": false, "unfused": true}
+	schedules    = map[string]graph.Schedule{"gpipe": graph.GPipe, "1f1b": graph.OneForwardOneBackward, "zero-bubble": graph.ZeroBubble}
+	recomputes   = map[string]lockstep.Recompute{
 		"auto": lockstep.RecomputeAuto, "none": lockstep.RecomputeNone, "attention": lockstep.RecomputeAttention,
 		"selective": lockstep.RecomputeSelective, "full": lockstep.RecomputeFull,
 	}
 )
+
+// A computeType is what a value of --dtype stands for in a recipe.
+type computeType struct {
+	dtype graph.DType
+	fp8   bool
+}
+
+func computeTypeName(r nn.Recipe) string {
+	if r.FP8 {
+		return "fp8"
+	}
+	return r.DType.String()
+}
 
 // jobFlags are the flags that describe a job: those of the model, and those of compiling any graph.
 type jobFlags struct {
@@ -64,7 +78,7 @@ func addJobFlags(cmd *cobra.Command) *jobFlags {
 	f.IntVar(&j.interleave, "interleave", 1, "with pp, the chunks of the model that each stage gets")
 	f.Float64Var(&j.capacityFactor, "capacity-factor", 0, "with experts, drop the tokens past this multiple of an even share (default none dropped)")
 	f.Float64Var(&j.routerBiasRate, "router-bias-rate", 0, "balance experts by moving their routers' biases this much a step, such as 0.001 (default kept as loaded)")
-	f.StringVar(&j.dtype, "dtype", "", "compute type, f32 or bf16 (default bf16, or f32 to train on the CPU)")
+	f.StringVar(&j.dtype, "dtype", "", "compute type: f32, bf16, or fp8, which is bf16 with the layers' matmuls in 8 bits (default bf16, or f32 to train on the CPU)")
 	f.StringVar(&j.reduceDType, "reduce-dtype", "f32", "type of gradient reductions, f32 or bf16")
 	f.StringVar(&j.attention, "attention", "fused", "fused or unfused")
 	f.BoolVar(&j.packed, "packed", false, "let a sequence hold several examples, as train does for .jsonl and .parquet data")
@@ -177,7 +191,8 @@ func (j *jobFlags) step(defaultDType string) (nn.Step, error) {
 	}
 	var errs [6]error
 	s.Mesh, errs[0] = parseMesh(j.mesh)
-	s.Recipe.DType, errs[1] = choose("dtype", defaultDType, dtypes)
+	compute, err := choose("dtype", defaultDType, computeTypes)
+	s.Recipe.DType, s.Recipe.FP8, errs[1] = compute.dtype, compute.fp8, err
 	s.Recipe.ReduceDType, errs[2] = choose("reduce-dtype", j.reduceDType, dtypes)
 	s.Recipe.UnfusedAttention, errs[3] = choose("attention", j.attention, attentions)
 	s.Recipe.Schedule, errs[4] = choose("schedule", j.schedule, schedules)

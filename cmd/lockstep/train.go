@@ -276,7 +276,7 @@ func (t *training) runOptions() lockstep.RunOptions {
 	jobOnly := &cobra.Command{}
 	addJobFlags(jobOnly)
 	jobOnly.Flags().VisitAll(func(f *pflag.Flag) { o.Provenance["--"+f.Name] = t.cmd.Flag(f.Name).Value.String() })
-	o.Provenance["--dtype"], o.Provenance["--mesh"] = t.step.Recipe.DType.String(), t.step.Mesh.String()
+	o.Provenance["--dtype"], o.Provenance["--mesh"] = computeTypeName(t.step.Recipe), t.step.Mesh.String()
 	return o
 }
 
@@ -298,7 +298,7 @@ func (t *training) train(ctx context.Context) (err error) {
 		return err
 	}
 	t.say("Training %s parameters in %v on %s (%s), %s each, fingerprint %s",
-		parameterCount(trained, parameters), t.step.Recipe.DType, counted(t.step.Mesh.Ranks(), "rank"), deviceNames[t.backend],
+		parameterCount(trained, parameters), computeTypeName(t.step.Recipe), counted(t.step.Mesh.Ranks(), "rank"), deviceNames[t.backend],
 		units.Bytes(t.peakMemory()), t.program.Fingerprint())
 	t.flags.warn(t.say, t.job)
 	t.warnOfEmptyPaths()

@@ -15,6 +15,7 @@ import (
 	"github.com/lockstep-ml/lockstep/cost"
 	"github.com/lockstep-ml/lockstep/fake/check"
 	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/kernels"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/passes"
 )
@@ -61,6 +62,9 @@ func Fit(job *ir.Job, o Options) (*Result, error) {
 	from, err := passes.After(job.After)
 	if err != nil {
 		return nil, err
+	}
+	if gpu := o.Target.GPU; gpu.Capability() < kernels.Ada && job.NeedsFP8() {
+		return nil, kernels.NoFP8(gpu.Name, kernels.Capability(gpu.ComputeCapability))
 	}
 	if err := check.Job(job); err != nil {
 		return nil, err

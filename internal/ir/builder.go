@@ -26,6 +26,9 @@ func (e *Error) Error() string {
 // panic with an *Error, which Catch turns back into a result: formulas need no error checks.
 type Builder struct {
 	Context
+	// FP8 marks the products that are traced while it is set; see Rounding.
+	FP8 bool
+
 	mesh  Mesh
 	graph *Graph
 	done  bool
@@ -170,7 +173,7 @@ func (b *Builder) ApplyAll(op *Op, attrs Attrs, declared []Type, in ...*Value) [
 
 // apply is ApplyAll, but the list that it returns may be the node's own.
 func (b *Builder) apply(op *Op, attrs Attrs, declared []Type, in ...*Value) []*Value {
-	attrs = op.orZero(attrs)
+	attrs = b.rounded(op, op.orZero(attrs))
 	found := b.infer(op, attrs, declared, in)
 	if found.operands != nil {
 		in = b.reshardOperands(op, in, found.operands)

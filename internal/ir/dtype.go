@@ -15,6 +15,9 @@ const (
 	I32
 	I64
 	Bool
+	// E4M3 and E5M2 are the 8-bit floats, named for their bits of exponent and mantissa.
+	E4M3
+	E5M2
 )
 
 type numberKind uint8
@@ -40,6 +43,8 @@ var dtypes = [...]struct {
 	I32:  {"i32", "I32", 4, integral, nil},
 	I64:  {"i64", "I64", 8, integral, nil},
 	Bool: {"bool", "BOOL", 1, logical, nil},
+	E4M3: {"e4m3", "F8_E4M3", 1, floating, e4m3.minifloat()},
+	E5M2: {"e5m2", "F8_E5M2", 1, floating, e5m2.minifloat()},
 }
 
 // dtypeNames lists the types' names from F32 on.

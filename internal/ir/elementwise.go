@@ -171,6 +171,10 @@ func (n *Node) Region() *Region {
 		return n.Attrs.(FusedAttrs).Body
 	case FusedFold:
 		return n.Attrs.(FusedFoldAttrs).Body
+	case FindScale:
+		return n.Attrs.(FindScaleAttrs).Body
+	case Quantize:
+		return n.Attrs.(QuantizeAttrs).Body
 	case Accumulate:
 		op = Add
 	}

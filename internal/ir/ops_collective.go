@@ -79,6 +79,7 @@ func init() {
 				s.require(a.Reducer != SumSquares, "it cannot sum squares")
 				for _, t := range s.In {
 					s.require(!reduces || t.DType != Bool || a.Reducer == Max || a.Reducer == Min, "bool has only max and min")
+					s.require(!reduces || !t.DType.IsFloat8(), "it cannot reduce in 8 bits")
 				}
 				meta(s)
 			},

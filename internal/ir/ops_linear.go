@@ -21,6 +21,7 @@ type MatMulAttrs struct {
 	attrs
 	DType    DType    `text:"dtype"` // of the result, if it is wider than the operands'
 	Epilogue Epilogue `text:"bias addend running"`
+	Rounding
 }
 
 // FoldAttrs are the attributes of Fold.
@@ -51,18 +52,19 @@ func init() {
 		Grad: func(b *Builder, n *Node, dOut []*Value, wanted []bool) []*Value {
 			x, w, dy := n.In[0], n.In[1], b.Cast(dOut[0], n.In[0].Type.DType)
 			grads := make([]*Value, 2)
+			dyLeft, dyRight := n.Rounding().gradients()
 			for _, added := range n.In[2:] {
 				grads = append(grads, b.unbroadcast(dOut[0], added.Type.Shape))
 			}
 			if wanted[0] {
-				grads[0] = b.Apply(MatMul, nil, dy, b.Flip(w))
+				grads[0] = b.Apply(MatMul, MatMulAttrs{Rounding: dyLeft}, dy, b.Flip(w))
 			}
 			switch {
 			case !wanted[1]:
 			case isFlip(w.Node): // so that x·Wᵀ gives W a dense gradient
-				grads[1] = b.Flip(b.Apply(MatMul, nil, b.Flip(dy), x))
+				grads[1] = b.Flip(b.Apply(MatMul, MatMulAttrs{Rounding: dyLeft}, b.Flip(dy), x))
 			default:
-				grads[1] = b.Apply(MatMul, nil, b.Flip(x), dy)
+				grads[1] = b.Apply(MatMul, MatMulAttrs{Rounding: dyRight}, b.Flip(x), dy)
 			}
 			return grads
 		},
@@ -120,6 +122,7 @@ func matMulMeta(s *Signature) {
 	s.requireFloat()
 	s.requireDType(s.In[0].DType, 1)
 	s.require(rank >= 2, "it needs matrices")
+	s.requireRounding(s.Attrs.(MatMulAttrs).Rounding)
 	batch, f := s.free(rank-2), s.free(3)
 	m, k, n := f[0], f[1], f[2]
 	s.operand(0, with(batch, m, k)...)

@@ -12,7 +12,8 @@ var (
 	Permute = declare("permute")
 	// GroupedMatMul(rows [r, k], weights [n, groups, k], ends [groups]) multiplies each group's run of
 	// rows by the transpose of its matrix; if Untransposed, weights is [k, groups, n] instead.
-	// The rows after the last run give zeros.
+	// The rows after the last run give zeros. Rows and weights in 8 bits give bf16, and their two scales follow
+	// the ends and any indices. Such weights are never Untransposed.
 	GroupedMatMul = declare("grouped_matmul")
 	// GroupedOuter(dy [r, n], rows [r, k], ends) is [n, groups, k]: dyᵀ·rows over each run.
 	GroupedOuter = declare("grouped_outer")
@@ -36,6 +37,7 @@ type GroupedMatMulAttrs struct {
 	// and then the node's further operands, which have the shape of a part.
 	Body  *Region `text:"body"`
 	Parts int     `text:"parts"`
+	Rounding
 }
 
 // GroupedOuterAttrs are the attributes of GroupedOuter.
@@ -56,6 +58,8 @@ type GroupedForm struct {
 	// Body is never nil. Its operands are the Parts, and then the node's from FirstExtra on.
 	Body              *Region
 	Parts, FirstExtra int
+	// FirstScale is the operand that scales the rows, and the next scales the weights. It is 0 unless they are in 8 bits.
+	FirstScale int
 	// Rows is how many the runs are expected to cover.
 	Rows int64
 }
@@ -80,6 +84,9 @@ func (n *Node) GroupedForm() GroupedForm {
 	}
 	if f.Gathered {
 		f.FirstExtra++
+	}
+	if n.In[0].Type.DType.IsFloat8() {
+		f.Sum, f.FirstScale, f.FirstExtra = BF16, f.FirstExtra, f.FirstExtra+2
 	}
 	if expected > 0 {
 		f.Rows = min(f.Rows, expected)
@@ -124,11 +131,13 @@ func init() {
 		Grad: func(b *Builder, n *Node, dOut []*Value, wanted []bool) []*Value {
 			x, w, ends, dy, grads := n.In[0], n.In[1], n.In[2], dOut[0], make([]*Value, 3)
 			a := n.Attrs.(GroupedMatMulAttrs)
-			if n.GroupedForm().Fuses() {
-				b.Fail("a grouped_matmul that gathers or has a body has no gradient")
+			if form := n.GroupedForm(); form.Fuses() || form.FirstScale > 0 {
+				b.Fail("a grouped_matmul that gathers, or has a body or scales, has no gradient")
 			}
 			if wanted[0] {
-				grads[0] = b.Apply(GroupedMatMul, GroupedMatMulAttrs{ExpectedRows: a.ExpectedRows, Untransposed: !a.Untransposed}, dy, w, ends)
+				back := GroupedMatMulAttrs{ExpectedRows: a.ExpectedRows, Untransposed: !a.Untransposed}
+				back.Rounding, _ = a.gradients()
+				grads[0] = b.Apply(GroupedMatMul, back, dy, w, ends)
 			}
 			if a.Untransposed {
 				x, dy = dy, x
@@ -142,6 +151,8 @@ func init() {
 		Meta: func(s *Signature) {
 			a, f := s.Attrs.(GroupedOuterAttrs), s.free(2)
 			k, n := f[0], f[1]
+			s.requireFloat()
+			s.requireDType(s.In[0].DType, 1)
 			rows, groups := groupedOperands(s)
 			s.operand(0, rows, n)
 			s.operand(1, rows, k)
@@ -167,6 +178,16 @@ func groupedMatMulMeta(s *Signature) {
 	} else {
 		s.operand(0, rows, k)
 	}
+	sum := s.In[0].DType
+	s.requireRounding(a.Rounding)
+	if sum.IsFloat8() {
+		s.require(!a.Untransposed, "weights in 8 bits must be [out, groups, in]")
+		s.requireScales(own)
+		sum, own, s.linear = BF16, own+2, nil
+	} else {
+		s.requireFloat()
+		s.requireDType(sum, 1)
+	}
 	if a.Untransposed {
 		s.operand(1, k, groups, n)
 	} else {
@@ -174,7 +195,7 @@ func groupedMatMulMeta(s *Signature) {
 	}
 	if a.Body == nil {
 		s.require(len(s.In) == own && a.Parts == 0, "without a body it takes %d operands, and no parts", own)
-		s.result(s.In[0].DType, rows, n)
+		s.result(sum, rows, n)
 		return
 	}
 	columns := s.factors[n].size
@@ -184,12 +205,10 @@ func groupedMatMulMeta(s *Signature) {
 		s.operand(i, rows, part)
 	}
 	s.linear = nil
-	regionResults(s, a.Body, append(slices.Repeat([]DType{s.In[0].DType}, a.Parts), dtypesOf(s.In[own:])...), rows, part)
+	regionResults(s, a.Body, append(slices.Repeat([]DType{sum}, a.Parts), dtypesOf(s.In[own:])...), rows, part)
 }
 
 func groupedOperands(s *Signature) (rows, groups factor) {
-	s.requireFloat()
-	s.requireDType(s.In[0].DType, 1)
 	s.requireDType(I32, 2)
 	rows, groups = s.whole(0), s.whole(0)
 	s.operand(2, groups)

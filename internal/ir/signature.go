@@ -47,6 +47,7 @@ func (s *Signature) require(ok bool, format string, args ...any) {
 
 func (s *Signature) requireFloat() {
 	s.require(s.In[0].DType.IsFloat(), "operand 1 must be floating-point")
+	s.require(!s.In[0].DType.IsFloat8(), "it does not compute in 8 bits; cast operand 1")
 }
 
 func (s *Signature) requireIndex(i int) {

@@ -16,6 +16,7 @@ const (
 	Matrices          // as a BLAS library takes them; see ir.AsMatrix
 	TokenRows         // dense tokens that lie evenly apart; see ir.Pitch
 	MatrixRows        // a matrix whose rows are dense, and a multiple of 8 elements apart
+	LastDense         // any strides but the last, which is 1
 )
 
 func (a Access) allows(shape, strides []int64) (ok bool) {
@@ -28,6 +29,8 @@ func (a Access) allows(shape, strides []int64) (ok bool) {
 		_, ok = ir.Pitch(shape, strides)
 	case MatrixRows:
 		ok = ir.IsDense(shape, strides) || len(shape) == 2 && strides[1] == 1 && strides[0]%8 == 0
+	case LastDense:
+		ok = strides[len(strides)-1] == 1
 	case Dense:
 		ok = ir.IsDense(shape, strides)
 	}

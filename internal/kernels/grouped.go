@@ -71,8 +71,13 @@ func tiledGroupedRefuses(n *ir.Node) string {
 
 func groupedPlain(in *lir.Instr, _ Target) []Launch {
 	p := newGroupedProduct(in)
-	return []Launch{Source{prelude, p.head(1), runsFile + groupedPlainFile}.launch("grouped", ir.CeilDiv(in.Out[0].Elements(), blockThreads), blockThreads,
-		append(p.arguments(), p.a.Offset, p.b.Offset)...)}
+	scales := []int64{0, 0}
+	if p.FirstScale > 0 {
+		scales = addresses(p.In[p.FirstScale:p.FirstExtra])
+	}
+	source := specialize(runsFile+groupedPlainFile, "%susing B = %v;", p.head(1), p.b.DType)
+	return []Launch{source.launch("grouped", ir.CeilDiv(in.Out[0].Elements(), blockThreads), blockThreads,
+		append(p.arguments(), p.a.Offset, p.b.Offset, scales[0], scales[1])...)}
 }
 
 const (

@@ -1,9 +1,9 @@
 // The grouped products of runs.cu for any type and size, with a thread for each element.
 //
-// Parameters: those of runs.cu.
+// Parameters: those of runs.cu; B, the type of b, which in 8 bits may differ from T. Null scales are left out.
 
 KERNEL(256) grouped(const i32* ends, i64 m, i64 n, i64 k, i64 groups, const i32* indices, u32 table_rows,
-                    EPILOGUE_PARAMETERS const T* a, const T* b) {
+                    EPILOGUE_PARAMETERS const T* a, const B* b, const f32* a_scale, const f32* b_scale) {
   await_previous_kernel();
   const i64 i = thread_index<i64>(), column = i % n, row = OUTER ? i / n / groups : i / n;
   if (row >= m) return;
@@ -20,6 +20,7 @@ KERNEL(256) grouped(const i32* ends, i64 m, i64 n, i64 k, i64 groups, const i32*
         const i64 at = TRANSPOSED ? (own * groups + run.group) * k + j : (j * groups + run.group) * PARTS * n + own;
         sum[0] += (picked < table_rows ? widen(a[picked * k + j]) : 0) * widen(b[at]);
       }
+      if (a_scale) sum[0] *= *a_scale * *b_scale;
     }
     sums[part].fill(sum);
   }

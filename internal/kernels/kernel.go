@@ -50,6 +50,8 @@ type Capability int
 // The generations that kernels ask for.
 const (
 	Ampere Capability = 80
+	// Ada is the first with 8-bit floats.
+	Ada    Capability = 89
 	Hopper Capability = 90
 )
 

@@ -20,6 +20,13 @@ func cublasRefuses(n *ir.Node) string {
 	return ""
 }
 
+func cublasFP8Refuses(n *ir.Node) string {
+	if out := n.Out[0]; n.In[0].Local[1]%packBytes != 0 || out.Local[1]*out.Type.DType.Size()%packBytes != 0 {
+		return "in fp8, cuBLASLt needs rows that are multiples of 16 bytes"
+	}
+	return cublasRefuses(n)
+}
+
 func cublasWorkspace(n *ir.Node) int64 {
 	const recommended = 32 << 20 // by the cuBLAS manual, for Hopper and later
 	return min(recommended, 4*(n.In[0].Bytes()+n.In[1].Bytes()+n.Out[0].Bytes()))

@@ -10,6 +10,8 @@ using f32 = float;
 using f64 = double;
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
+struct e4m3 { unsigned char bits; };
+struct e5m2 { unsigned char bits; };
 
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define INLINE __device__ __forceinline__
@@ -29,11 +31,14 @@ INLINE void await_previous_kernel() {
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool is_float = same<T, f32> || same<T, f64>;
+template <class T> constexpr bool is_float8 = same<T, e4m3> || same<T, e5m2>;
 
 // Wide<T> is the type in which T is computed.
 template <class T> struct Widened { using Type = T; };
 template <> struct Widened<bf16> { using Type = f32; };
 template <> struct Widened<f16> { using Type = f32; };
+template <> struct Widened<e4m3> { using Type = f32; };
+template <> struct Widened<e5m2> { using Type = f32; };
 template <class T> using Wide = typename Widened<T>::Type;
 
 template <class T> INLINE T widen(T x) { return x; }
@@ -44,7 +49,24 @@ INLINE f32 widen(f16 x) {
   return wide;
 }
 
-// narrow rounds to the nearest float. From a float to an integer it saturates, and NaN gives 0.
+// The hardware converts 8-bit floats in pairs, from compute capability 8.9 on.
+template <class T> INLINE f32 widen_float8(u16 pair, bool high) {
+  u32 halves;
+  if constexpr (same<T, e4m3>) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return widen(f16{u16(high ? halves >> 16 : halves)});
+}
+INLINE f32 widen(e4m3 x) { return widen_float8<e4m3>(x.bits, false); }
+INLINE f32 widen(e5m2 x) { return widen_float8<e5m2>(x.bits, false); }
+
+template <class T> INLINE u16 narrow_float8(f32 low, f32 high) {
+  u16 pair;
+  if constexpr (same<T, e4m3>) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// narrow rounds to the nearest float. To 8 bits, and from a float to an integer, it saturates. NaN gives the integer 0.
 template <class T, class From> INLINE T narrow(From x) {
   if constexpr (same<T, bf16>) {
     u32 bits = __float_as_uint(f32(x));
@@ -53,6 +75,8 @@ template <class T, class From> INLINE T narrow(From x) {
     f16 half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(f32(x)));
     return half;
+  } else if constexpr (is_float8<T>) {
+    return {(unsigned char)narrow_float8<T>(f32(x), 0)};
   } else if constexpr (same<T, i32> && is_float<From>) {
     return x != x ? 0 : same<From, f32> ? __float2int_rz(x) : __double2int_rz(x);
   } else if constexpr (same<T, i64> && is_float<From>) {
@@ -74,7 +98,7 @@ template <class T> INLINE u32 narrow_pair(f32 low, f32 high) {
 }
 
 // A Pack is N adjacent elements that move in accesses of up to 16 bytes.
-template <class T, int N, bool PAIRED = sizeof(T) == 2 && N % 2 == 0>
+template <class T, int N, int PER_WORD = sizeof(T) == 2 && N % 2 == 0 ? 2 : is_float8<T> && N % 4 == 0 ? 4 : 0>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T items[N];
   INLINE Wide<T> operator[](int i) const { return widen(items[i]); }
@@ -82,7 +106,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
 };
 
 // 16-bit elements stay two to a register.
-template <class T, int N> struct alignas(2 * N) Pack<T, N, true> {
+template <class T, int N> struct alignas(2 * N) Pack<T, N, 2> {
   u32 pairs[N / 2];
   INLINE f32 operator[](int i) const {
     u32 pair = pairs[i / 2];
@@ -91,6 +115,17 @@ template <class T, int N> struct alignas(2 * N) Pack<T, N, true> {
   }
   INLINE void fill(const f32 (&values)[N]) {
     UNROLLED(i, N / 2) pairs[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+  }
+};
+
+// 8-bit floats stay four to a register.
+template <class T, int N> struct alignas(N) Pack<T, N, 4> {
+  u32 words[N / 4];
+  INLINE f32 operator[](int i) const { return widen_float8<T>(u16(words[i / 4] >> i % 4 / 2 * 16), i % 2); }
+  INLINE void fill(const f32 (&values)[N]) {
+    UNROLLED(i, N / 4) {
+      words[i] = narrow_float8<T>(values[4 * i], values[4 * i + 1]) | u32(narrow_float8<T>(values[4 * i + 2], values[4 * i + 3])) << 16;
+    }
   }
 };
 

@@ -15,6 +15,17 @@ var all = []Kernel{
 	},
 
 	{
+		Name: "cublaslt_fp8_matmul", Ops: ops(ir.ScaledMatMul), Library: CuBLASLt, Refuses: cublasFP8Refuses,
+		Reads: []Access{MatrixRows, MatrixRows}, Workspace: cublasWorkspace, SharesWorkspace: true, Price: Price{Class: MatMul},
+	},
+	{
+		Name: "plain_fp8_matmul", Ops: ops(ir.ScaledMatMul), Generate: matMul, Fallback: true,
+		Reads: []Access{MatrixRows, MatrixRows}, Price: Price{Class: Scalar, Efficiency: 0.05},
+	},
+	{Name: "find_scale", Ops: ops(ir.FindScale), Generate: findScale, ReadsOthers: AnyStrides},
+	{Name: "quantize", Ops: ops(ir.Quantize), Generate: quantize, ReadsOthers: AnyStrides, Writes: LastDense, Price: Price{Class: Stream}},
+
+	{
 		Name: "cudnn_attention", Ops: ops(ir.Attention), Library: CuDNN, RunsOn: since(Ampere), Refuses: cudnnRefuses,
 		Reads: queriesKeysValues, Alignment: packBytes, Workspace: cudnnWorkspace, Price: Price{Class: Attention},
 	},

@@ -36,6 +36,9 @@ const (
 	matmulTransB      = 4
 	matmulEpilogue    = 7
 	matmulBiasPointer = 8
+	matmulScaleA      = 17
+	matmulScaleB      = 18
+	matmulFastAccum   = 25
 	epilogueBias      = 4
 
 	preferenceMaxWorkspace  = 1
@@ -133,7 +136,7 @@ func check(call string, code status) error {
 }
 
 // word is the type of an attribute, whose width cuBLASLt checks.
-type word interface{ int32 | int64 | uintptr }
+type word interface{ int8 | int32 | int64 | uintptr }
 
 func setLayout[T word](layout uintptr, attribute int32, value T) error {
 	return check("cublasLtMatrixLayoutSetAttribute",

@@ -63,6 +63,12 @@ func (p *Plan) describe(o operands) error {
 		p.createLayout(&p.cLayout, o.c),
 		p.createLayout(&p.dLayout, o.d),
 	)
+	if err == nil && p.problem.FastSums {
+		err = setDesc(p.desc, matmulFastAccum, int8(1))
+	}
+	if err == nil && p.problem.scaled() { // The heuristics only ask whether there are scales.
+		err = p.SetScales(maxAlignment, maxAlignment)
+	}
 	if err != nil || !p.problem.Bias {
 		return err
 	}
@@ -132,6 +138,11 @@ func (p *Plan) Select(candidate int) error {
 	}
 	p.selected = candidate
 	return nil
+}
+
+// SetScales gives the addresses of the float32 scales of A and B, which 8-bit inputs need before each Run.
+func (p *Plan) SetScales(a, b uintptr) error {
+	return errors.Join(setDesc(p.desc, matmulScaleA, b), setDesc(p.desc, matmulScaleB, a))
 }
 
 // Run enqueues the product. c and bias are ignored unless the problem has

@@ -1,6 +1,7 @@
 package cublas
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -15,16 +16,20 @@ const (
 	Float16
 	Float32
 	Float64
+	Float8E4M3
+	Float8E5M2
 )
 
 var dataTypes = map[DataType]struct {
 	code int32 // cudaDataType
 	size int64
 }{
-	BFloat16: {14, 2},
-	Float16:  {2, 2},
-	Float32:  {0, 4},
-	Float64:  {1, 8},
+	BFloat16:   {14, 2},
+	Float16:    {2, 2},
+	Float32:    {0, 4},
+	Float64:    {1, 8},
+	Float8E4M3: {28, 1},
+	Float8E5M2: {29, 1},
 }
 
 // maxAlignment is the most that any algorithm asks of an address.
@@ -46,6 +51,11 @@ type Problem struct {
 
 	Input  DataType // of A and B
 	Output DataType // of C, D and the bias: Input, or Float32 for 16-bit inputs
+	// InputB, if set, is the type of B. Only 8-bit inputs may differ. They give BFloat16 or Float32, each has a
+	// scale, and on Hopper A must be row-major and B column-major.
+	InputB DataType
+	// FastSums lets the sums of 8-bit inputs stay in the tensor cores, which keep fewer bits than a float32 has.
+	FastSums bool
 
 	Addend bool // add C, which may be D itself
 	Bias   bool // add a dense vector of length N to every row
@@ -75,7 +85,7 @@ func (p Problem) operands() (o operands, err error) {
 	if o.a, err = p.operand("A", p.A, p.M, p.K, p.Input); err != nil {
 		return o, err
 	}
-	if o.b, err = p.operand("B", p.B, p.K, p.N, p.Input); err != nil {
+	if o.b, err = p.operand("B", p.B, p.K, p.N, cmp.Or(p.InputB, p.Input)); err != nil {
 		return o, err
 	}
 	if o.d, err = p.operand("D", p.D, p.M, p.N, p.Output); err != nil {
@@ -96,13 +106,17 @@ func (p Problem) operands() (o operands, err error) {
 	return o, nil
 }
 
+func (p Problem) scaled() bool { return dataTypes[p.Input].size == 1 }
+
 func (p Problem) validate() error {
 	input, known := dataTypes[p.Input]
 	widens := input.size == 2 && p.Output == Float32
 	switch {
 	case min(p.M, p.N, p.K, p.Batch) < 1 || max(p.M, p.N, p.K, p.Batch) > math.MaxInt32:
 		return fmt.Errorf("sizes must be between 1 and %d", math.MaxInt32)
-	case !known || (p.Output != p.Input && !widens):
+	case p.InputB != 0 && p.InputB != p.Input && (!p.scaled() || dataTypes[p.InputB].size != 1):
+		return fmt.Errorf("input types %d and %d cannot be multiplied", p.Input, p.InputB)
+	case p.scaled() && p.Output != BFloat16 && p.Output != Float32, !p.scaled() && (!known || p.Output != p.Input && !widens):
 		return fmt.Errorf("input type %d cannot give output type %d", p.Input, p.Output)
 	case p.Alignment < 0 || p.WorkspaceLimit < 0:
 		return errors.New("alignment and workspace limit must not be negative")

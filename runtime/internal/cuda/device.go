@@ -52,6 +52,7 @@ func Devices() ([]Device, error) {
 // A gpu is a context and what kernels need to know of its device.
 type gpu struct {
 	context       driver.Context
+	name          string
 	major, minor  int
 	launchesEarly bool
 	target        kernels.Target
@@ -74,6 +75,9 @@ func openGPU(o Options) (gpu, error) {
 	err := g.do(func() error {
 		device, err := driver.CurrentDevice()
 		if err != nil {
+			return err
+		}
+		if g.name, err = device.Name(); err != nil {
 			return err
 		}
 		if g.major, g.minor, err = device.ComputeCapability(); err != nil {

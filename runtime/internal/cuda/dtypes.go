@@ -20,4 +20,7 @@ var libraryTypes = [...]struct {
 	ir.I32:  {nccl: nccl.Int32},
 	ir.I64:  {nccl: nccl.Int64},
 	ir.Bool: {nccl: nccl.Uint8},
+	// NCCL only moves these, since no op reduces in 8 bits.
+	ir.E4M3: {nccl: nccl.Uint8, cublas: cublas.Float8E4M3},
+	ir.E5M2: {nccl: nccl.Uint8, cublas: cublas.Float8E5M2},
 }

@@ -63,25 +63,36 @@ func (b *binder) bindProducts() error {
 
 func (p *productPlan) action(in *lir.Instr) action {
 	bias, addend := kernels.MatMulExtras(in)
+	_, _, xScale, yScale := kernels.MatMulFactors(in)
 	return func(s driver.Stream) error {
+		if in.Node.Op == ir.ScaledMatMul {
+			if err := p.SetScales(uintptr(xScale), uintptr(yScale)); err != nil {
+				return err
+			}
+		}
 		return p.Run(s, uintptr(in.In[0].Offset), uintptr(in.In[1].Offset), uintptr(addend), uintptr(bias),
 			uintptr(in.Out[0].Offset), uintptr(in.Scratch.Offset))
 	}
 }
 
 func problemOf(in *lir.Instr) cublas.Problem {
-	x, out := in.In[0], in.Out[0]
+	x, y, _, _ := kernels.MatMulFactors(in)
+	out := in.Out[0]
 	last := len(out.Shape) - 1
 	m, n := out.Shape[last-1], out.Shape[last]
 	addresses := int64(lir.Alignment)
 	for _, o := range slices.Concat(in.In, in.Out) {
-		addresses |= o.Offset
+		if len(o.Shape) > 0 { // A scale needs no more than its own alignment.
+			addresses |= o.Offset
+		}
 	}
 	dense := cublas.Matrix{RowStride: n, ColStride: 1, BatchStride: m * n}
 	return cublas.Problem{
 		M: m, N: n, K: x.Shape[last], Batch: out.Elements() / (m * n),
-		A: matrixOf(x), B: matrixOf(in.In[1]), C: dense, D: dense,
+		A: matrixOf(x), B: matrixOf(y), C: dense, D: dense,
 		Input: libraryTypes[x.DType].cublas, Output: libraryTypes[out.DType].cublas,
+		// Sums in the tensor cores are exact enough for the forward pass, as in Transformer Engine, but not for gradients.
+		InputB: libraryTypes[y.DType].cublas, FastSums: x.DType == ir.E4M3 && y.DType == ir.E4M3,
 		Bias: in.Node.Epilogue().Has(ir.AddBias), Addend: in.Node.Epilogue().Has(ir.AddTensor),
 		Alignment: addresses & -addresses, WorkspaceLimit: in.Scratch.Bytes,
 	}

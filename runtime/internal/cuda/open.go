@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/lockstep-ml/lockstep/internal/kernels"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/dl"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
@@ -28,6 +29,9 @@ func Open(ctx context.Context, plan *lir.Plan, o Options) (*Rank, error) {
 	device, err := openGPU(o)
 	if err != nil {
 		return nil, err
+	}
+	if c := device.target.Capability; c < kernels.Ada && plan.Job.NeedsFP8() {
+		return nil, kernels.NoFP8(device.name, c)
 	}
 	r := &Rank{gpu: device, options: o, program: program, graphs: make([]driver.GraphExec, len(program.Blocks))}
 	if o.Lender != nil {

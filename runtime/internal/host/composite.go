@@ -53,10 +53,7 @@ func onDense(maker func(*launch) kernel) func(*launch) kernel {
 
 func fusedFold(l *launch) kernel {
 	shape, last := l.Domain(), len(l.out)-1
-	in, terms := slices.Clone(l.in), newTensor(ir.Wide(l.FoldedDType()), shape)
-	for i, t := range in {
-		in[i].shape, in[i].strides, in[i].elements = shape, ir.StretchStrides(t.shape, t.strides, shape), terms.elements
-	}
+	in, terms := stretchedTo(shape, l.in), newTensor(ir.Wide(l.FoldedDType()), shape)
 	return inTurn(mapRegion(l.Region(), in, append(l.out[:last:last], terms)),
 		byKind(fold[float64], fold[int64])(&launch{Node: l.Node, in: []tensor{terms}, out: l.out[last:]}))
 }

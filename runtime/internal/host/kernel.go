@@ -41,6 +41,9 @@ var kernelMakers = map[*ir.Op]func(*launch) kernel{
 	ir.LogitGrad:     plain(logitGrad),
 	ir.LogitLoss:     checkingTargets(logitLoss),
 	ir.FusedFold:     fusedFold,
+	ir.FindScale:     findScale,
+	ir.Quantize:      quantize,
+	ir.ScaledMatMul:  plain(scaledMatMul),
 	ir.SquaredNorm:   plain(squaredNorm),
 }
 

@@ -95,6 +95,9 @@ func groupedMatMul[T float](l *launch, w *workspace) {
 	for group, r := range runs(l, w) {
 		own.load(weights, group*own.columns, weights.size(1)*own.columns)
 		gemm(1, x.band(r.from, r.count), own, 0, out.band(r.from, r.count))
+		if first := l.GroupedForm().FirstScale; first > 0 {
+			applyScales(out.data[r.from*out.columns:][:r.count*out.columns], l.in[first:], w)
+		}
 	}
 	writeRow(l.out[0], 0, out.data)
 }

@@ -31,7 +31,7 @@ type Case struct {
 // Cases is the table.
 func Cases() []Case {
 	return slices.Concat(elementwiseCases(), leafCases(), shapeCases(), linearCases(), nnCases(), collectiveCases(),
-		chainCases(), fusionCases(), routingCases())
+		chainCases(), fusionCases(), routingCases(), fp8Cases())
 }
 
 // The sets of dtypes that ops allow.

@@ -1,0 +1,92 @@
+package nn_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-ml/lockstep"
+	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/tokens"
+	"github.com/lockstep-ml/lockstep/nn"
+)
+
+func (s setup) inFP8() setup {
+	s.recipe.DType, s.recipe.FP8 = graph.BF16, true
+	return s
+}
+
+// Widths that are multiples of 8 let the projections merge.
+var evenLlama = config{"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "num_attention_heads": 8, "initializer_range": 0.1}
+
+func TestFP8FollowsOneRankOnEveryMesh(t *testing.T) {
+	const batch, seq, steps = 12, 4, 2
+	forced := lockstep.Options{ForcePasses: lockstep.Passes(), Recompute: lockstep.RecomputeFull}
+	dense := []setup{
+		{options: lockstep.Options{DisablePasses: []string{"cse", "fuse", "merge-matmul"}}},
+		{microBatch: 2, options: lockstep.Options{Recompute: lockstep.RecomputeSelective}},
+		{mesh: "tp=2", options: lockstep.Options{ForcePasses: []string{"split-matmul"}}},
+		{mesh: "tp=4", recipe: nn.Recipe{NoSequenceParallel: true}},
+		{mesh: "fsdp=3"},
+		{mesh: "fsdp=3,tp=2", microBatch: 1, options: forced},
+		{mesh: "fsdp=2,cp=2", microBatch: 3, recipe: nn.Recipe{ZeRO: 1}},
+		{mesh: "pp=2,fsdp=2"},
+		{mesh: "pp=2,fsdp=2,tp=2", recipe: nn.Recipe{ZeRO: 2, Schedule: graph.ZeroBubble}},
+	}
+	experts := []setup{{mesh: "ep=2"}, {mesh: "fsdp=3,tp=2", microBatch: 1, options: forced}, {mesh: "pp=2,fsdp=2,ep=2"}}
+	mixtral := config{"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 4, "router_aux_loss_coef": 0}
+	for name, c := range map[string]struct {
+		model  *nn.Model
+		setups []setup
+	}{
+		"llama":   {modelOf(t, smallLlama, evenLlama), dense},
+		"ragged":  {modelOf(t, smallLlama), dense},
+		"gpt2":    {modelOf(t, smallGPT2), dense},
+		"mixtral": {modelOf(t, smallLlama, evenLlama, mixtral), experts},
+	} {
+		data := tokens.Random(int64(c.model.Vocabulary()), 1)
+		wide := setup{recipe: nn.Recipe{DType: graph.BF16}}.start(t, c.model, batch, seq).train(data, steps)
+		want := setup{}.inFP8().start(t, c.model, batch, seq).train(data, steps)
+		require.NotEqual(t, wide, want, name)
+		requireFollows(t, wide, want, 0.08)
+		for _, s := range c.setups {
+			t.Run(fmt.Sprintf("%s %s micro-batch %d", name, s.mesh, s.microBatch), func(t *testing.T) {
+				got := s.inFP8().start(t, c.model, batch, seq).train(data, steps)
+				requireFollows(t, want, got, 0.04)
+			})
+		}
+	}
+}
+
+func TestFP8GathersWeightsInHalfTheBytes(t *testing.T) {
+	model := modelOf(t, smallLlama, evenLlama, config{"hidden_size": 256, "intermediate_size": 1024})
+	traffic := func(s setup) (gathered int64) {
+		program, _ := s.compile(t, model, 8, 4)
+		for _, c := range program.Estimate().Collectives {
+			if c.Op == "all_gather" {
+				gathered += c.Bytes
+			}
+		}
+		return gathered
+	}
+	for zero := 1; zero <= 3; zero += 2 {
+		wide := setup{mesh: "fsdp=2", microBatch: 1, recipe: nn.Recipe{DType: graph.BF16, ZeRO: zero}}
+		assert.InEpsilon(t, traffic(wide)/2, traffic(wide.inFP8()), 0.03)
+	}
+}
+
+func TestFP8IsRefusedWhereItCannotRun(t *testing.T) {
+	model, step := modelOf(t, smallLlama), nn.Step{Batch: 1, Seq: 4, Recipe: nn.Recipe{FP8: true}}
+	_, err := model.Trace(step)
+	require.ErrorContains(t, err, "computes the rest in bf16, not f32")
+
+	step.Recipe.DType = graph.BF16
+	job, err := model.Trace(step)
+	require.NoError(t, err)
+	_, err = lockstep.Compile(job, lockstep.Options{Hardware: lockstep.Hardware{GPU: "a100"}})
+	require.ErrorContains(t, err, "8.9 or later, and a100-80gb has 8.0")
+	_, err = lockstep.Compile(job, lockstep.Options{Kernels: lockstep.TorchCompile})
+	require.ErrorContains(t, err, "not priced in fp8")
+}
