@@ -1,11 +1,22 @@
 package nn
 
-import "github.com/lockstep-ml/lockstep/graph"
+import (
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/graph"
+)
 
 // A Layer maps rows to rows. Linear, Norm, Embedding, Attention, GatedMLP and Mixture are layers, and Chain
 // and Residual make larger ones of them.
 type Layer interface {
 	Apply(x graph.Value) graph.Value
+}
+
+// requireLayers explains a missing layer before it is applied to x.
+func requireLayers(x graph.Value, which string, layers ...Layer) {
+	if slices.Contains(layers, nil) {
+		x.Builder().Fail("%s may not be nil; an empty Chain is a layer that does nothing", which)
+	}
 }
 
 // A LayerFunc makes a layer of a function, as in LayerFunc(graph.Value.SiLU).
@@ -19,6 +30,7 @@ type Chain []Layer
 
 // Apply gives each layer the result of the one before it.
 func (c Chain) Apply(x graph.Value) graph.Value {
+	requireLayers(x, "the layers of a Chain or a Residual", c...)
 	for _, layer := range c {
 		x = layer.Apply(x)
 	}
@@ -40,6 +52,7 @@ func (p Parallel) Apply(x graph.Value) graph.Value {
 	if len(p) == 0 {
 		x.Builder().Fail("a Parallel needs at least one layer")
 	}
+	requireLayers(x, "the layers of a Parallel", p...)
 	sum := p[0].Apply(x)
 	for _, layer := range p[1:] {
 		sum = sum.Add(layer.Apply(x))
@@ -64,6 +77,7 @@ type GatedMLP struct {
 
 // Apply applies the layer to rows.
 func (m GatedMLP) Apply(x graph.Value) graph.Value {
+	requireLayers(x, "a GatedMLP's Gate, Up, Activation and Down", m.Gate, m.Up, m.Activation, m.Down)
 	gate := m.Gate.Apply(x)
 	up := m.Up.Apply(x)
 	return m.Down.Apply(m.Activation.Apply(gate).Mul(up))

@@ -24,9 +24,7 @@ type Decoder struct {
 // The loss is the mean cross-entropy over all of the step's targets that are not graph.IgnoredTarget, however
 // they fall among ranks and micro-batches. The mixtures' auxiliary loss is added to it.
 func (s *Sequences) Parts(d Decoder, tokens, targets graph.Value) []graph.Part {
-	if slices.Contains(append([]Layer{d.Embed, d.Norm, d.Head}, d.Blocks...), nil) {
-		s.b.Fail("a decoder's Embed, Blocks, Norm and Head may not be nil; an empty Chain is a layer that does nothing")
-	}
+	requireLayers(tokens, "a Decoder's Embed, Blocks, Norm and Head", append([]Layer{d.Embed, d.Norm, d.Head}, d.Blocks...)...)
 	embed := func(index graph.Value, _ []graph.Value) []graph.Value {
 		return s.pass(index, d.Embed, []graph.Value{s.arrange(tokens.Gather(index))})
 	}

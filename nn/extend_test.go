@@ -35,8 +35,12 @@ func TestABuiltInModelTakesALossAndMetricsOfOnesOwn(t *testing.T) {
 
 func TestMistakesInAnExtensionAreExplained(t *testing.T) {
 	for want, change := range map[string]func(*nn.Sequences, *nn.Decoder){
-		"a nil function": nil,
-		"may not be nil": func(_ *nn.Sequences, d *nn.Decoder) { d.Norm = nil },
+		"a nil function":        nil,
+		"may not be nil":        func(_ *nn.Sequences, d *nn.Decoder) { d.Norm = nil },
+		"a Chain or a Residual": func(_ *nn.Sequences, d *nn.Decoder) { d.Norm = nn.Residual{nil} },
+		"a Parallel":            func(_ *nn.Sequences, d *nn.Decoder) { d.Norm = nn.Parallel{nil} },
+		"a GatedMLP's Gate":     func(_ *nn.Sequences, d *nn.Decoder) { d.Norm = nn.GatedMLP{} },
+		"a positive limit":      func(_ *nn.Sequences, d *nn.Decoder) { d.Norm = nn.SoftCap(0) },
 		"a number for each of its 4 rows": func(_ *nn.Sequences, d *nn.Decoder) {
 			d.Loss = func(logits, _ graph.Value) graph.Value { return logits.Mean() }
 		},

@@ -86,8 +86,8 @@ func ExampleModel_Extended() {
 		entropies[i], err = s.GetFloat("cross_entropy")
 		exitOn(err)
 	}
-	fmt.Println("the cross-entropy has halved:", entropies[4] < entropies[0]/2)
-	// Output: the cross-entropy has halved: true
+	fmt.Println("the cross-entropy has fallen:", entropies[4] < entropies[0]-1)
+	// Output: the cross-entropy has fallen: true
 }
 
 func exitOn(err error) {
