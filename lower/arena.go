@@ -9,14 +9,25 @@ import (
 )
 
 // place gives every buffer its offset and returns the arena's size.
+func (m *memory) place() int64 {
+	size := pack(m.buffers, m.end)
+	for _, b := range m.buffers {
+		for _, member := range b.members {
+			member.offset += b.offset
+		}
+	}
+	return size
+}
+
+// pack gives offsets to buffers whose lifetimes lie between 0 and end, and returns the bytes that they take.
 //
 // It packs lifetimes with the best-fit skyline rule (Sekiyama et al., "Profile-guided memory
 // optimization for deep neural networks", 2018): on the lowest segment of what is placed so far, put
 // the longest-lived buffer that fits its span of time, or else raise the segment to a neighbour.
-func (m *memory) place() int64 {
+func pack(buffers []*buffer, end int) int64 {
 	var top int64
 	var pending []*buffer
-	for _, b := range m.buffers {
+	for _, b := range buffers {
 		if b.permanent {
 			b.offset, top = top, top+b.Bytes
 		} else {
@@ -24,7 +35,7 @@ func (m *memory) place() int64 {
 		}
 	}
 	index := newLifetimes(pending)
-	sky := &skyline{{last: len(m.graph.Nodes), height: top}}
+	sky := &skyline{{last: end, height: top}}
 	for left := len(pending); left > 0; {
 		l := sky.lowest()
 		b := index.takeLongest(l.first, l.last)

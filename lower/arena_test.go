@@ -6,7 +6,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 )
 
@@ -14,7 +13,7 @@ func TestPlaceKeepsLiveBuffersApart(t *testing.T) {
 	const nodes = 40
 	random := rand.New(rand.NewPCG(1, 2))
 	for range 300 {
-		m := &memory{graph: &ir.Graph{Nodes: make([]*ir.Node, nodes)}}
+		m := &memory{end: nodes}
 		for range 1 + random.IntN(60) {
 			b := &buffer{first: random.IntN(nodes), permanent: random.IntN(10) == 0}
 			b.last, b.Bytes = min(b.first+random.IntN(12), nodes), lir.Alignment*(1+random.Int64N(20))
@@ -29,7 +28,7 @@ func TestPlaceKeepsLiveBuffersApart(t *testing.T) {
 			}
 		}
 		var live int64
-		for _, r := range m.peak() {
+		for _, r := range peak(m.buffers) {
 			live += r.Bytes
 		}
 		require.LessOrEqual(t, size, live*3/2, "little is lost between buffers")

@@ -44,6 +44,7 @@ type lowering struct {
 	streamOf  []int             // by node ID
 	kernelOf  []*kernels.Kernel // by node ID
 	memory    *memory
+	woven     *weave // nil if every launch stays in its section
 }
 
 func (l *lowering) run() (err error) {
@@ -61,8 +62,10 @@ func (l *lowering) run() (err error) {
 	if l.memory, err = planMemory(g, l.streamOf, l.kernelOf, l.target.Workspace); err != nil {
 		return err
 	}
-	p.ArenaBytes, p.Peak = l.memory.place(), l.memory.peak()
-	l.memory.offsetRingMembers()
+	if l.woven = l.weave(); l.woven != nil {
+		l.memory.retime(l.woven.timeline)
+	}
+	p.ArenaBytes, p.Peak = l.memory.place(), peak(l.memory.buffers)
 	p.Key = lir.Span{Offset: l.memory.key.offset, Bytes: ir.I64.Size()}
 	l.describeTensors()
 
@@ -159,7 +162,9 @@ func (l *lowering) launchesOf(nodes []*ir.Node) []lir.Instr {
 	}
 	instrs := make([]lir.Instr, 0, launches+launches/4) // A concatenation may take several copies.
 	for _, n := range nodes {
-		instrs = l.appendNode(instrs, n)
+		if l.woven == nil || !l.woven.moved[n.ID] {
+			instrs = l.appendNode(instrs, n)
+		}
 	}
 	return instrs
 }

@@ -19,6 +19,9 @@ type buffer struct {
 	readUntil   int   // the position up to which the readers met so far may still be at work
 	sections    []int // of the pipeline that use it, its maker's first
 	ring        *ring // if it is all the slots of one
+	// A buffer may hold others: a ring does, and see retime. Until it is placed, their offsets count from its start.
+	members []*buffer
+	within  *buffer
 }
 
 // A view is how a value lies in the memory of its base, in elements.
@@ -45,6 +48,7 @@ type memory struct {
 	loopEnd    []int // by section
 	rings      []*ring
 	total      int64
+	end        int // the last time of any lifetime
 }
 
 // planMemory gives each launch its kernel's workspace, or leastWorkspace if that is more.
@@ -52,7 +56,7 @@ func planMemory(g *ir.Graph, streamOf []int, kernelOf []*kernels.Kernel, leastWo
 	m := &memory{
 		graph: g, views: make([]view, g.Values), bufferOf: make([]*buffer, g.Values), scratch: make([]*buffer, len(g.Nodes)),
 		named: map[string]*buffer{}, lastReader: make([]*ir.Node, g.Values), sectionEnd: make([]int, len(g.Repeats)),
-		loopEnd: g.LoopEnds(),
+		loopEnd: g.LoopEnds(), end: len(g.Nodes),
 	}
 	m.key = m.newBuffer(&ir.Node{Op: ir.Key}, nil, 2*ir.I64.Size())
 	m.key.permanent = true
@@ -277,10 +281,14 @@ func (m *memory) allocateScratch(n *ir.Node, kernel *kernels.Kernel, bytes int64
 	m.scratch[n.ID] = b
 }
 
-// peak lists the buffers that are live where their sum is greatest.
-func (m *memory) peak() []lir.Resident {
-	change := make([]int64, len(m.graph.Nodes)+2)
-	for _, b := range m.buffers {
+// peak lists those of the buffers that are live where their sum is greatest.
+func peak(buffers []*buffer) (residents []lir.Resident) {
+	end := 0
+	for _, b := range buffers {
+		end = max(end, b.last)
+	}
+	change := make([]int64, end+2)
+	for _, b := range buffers {
 		if !b.permanent {
 			change[b.first] += b.Bytes
 			change[b.last+1] -= b.Bytes
@@ -294,16 +302,17 @@ func (m *memory) peak() []lir.Resident {
 			most, at = live, i
 		}
 	}
-	var residents []lir.Resident
-	for _, b := range m.buffers {
+	for _, b := range buffers {
 		switch {
 		case !b.permanent && (at < b.first || at > b.last):
-		case b.ring == nil:
-			residents = append(residents, b.Resident)
-		default:
-			for _, member := range b.ring.members {
+		case b.ring != nil:
+			for _, member := range b.members {
 				residents = append(residents, lir.Resident{Node: member.Node, Value: member.Value, Bytes: member.Bytes * int64(b.ring.slots)})
 			}
+		case b.members != nil:
+			residents = append(residents, peak(b.members)...)
+		default:
+			residents = append(residents, b.Resident)
 		}
 	}
 	return residents

@@ -18,9 +18,8 @@ const (
 // A ring holds the buffers that one section of a pipeline makes for some others. It has a slot for each
 // micro-batch that can be in flight, and trip k uses slot k modulo their number.
 type ring struct {
-	*buffer         // all the slots
+	*buffer         // all the slots; its members lie in the first
 	sections  []int // the maker, then the readers
-	members   []*buffer
 	slotBytes int64
 	slots     int
 }
@@ -49,7 +48,7 @@ func (m *memory) formRings() {
 		key := fmt.Sprint(b.sections)
 		r := byUsers[key]
 		if r == nil {
-			r = &ring{sections: b.sections, slots: p.InFlight(b.sections[0], b.sections[1:])}
+			r = &ring{buffer: &buffer{}, sections: b.sections, slots: p.InFlight(b.sections[0], b.sections[1:])}
 			byUsers[key], m.rings = r, append(m.rings, r)
 		}
 		b.offset, r.slotBytes, r.members = r.slotBytes, r.slotBytes+b.Bytes, append(r.members, b)
@@ -62,8 +61,12 @@ func (m *memory) formRings() {
 		if r.slotBytes > maxArenaBytes/int64(r.slots) {
 			fail(maker, "the values in flight are together past the limit of 2^60 bytes")
 		}
+		members := r.members
 		r.buffer = m.newBuffer(maker, nil, r.slotBytes*int64(r.slots))
-		r.first, r.last, r.ring = first, m.loopEnd[p.First], r
+		r.first, r.last, r.ring, r.members = first, m.loopEnd[p.First], r, members
+		for _, b := range members {
+			b.within = r.buffer
+		}
 	}
 }
 
@@ -95,14 +98,5 @@ func alignPeriods(rings []*ring, trips int) {
 	}
 	for _, r := range rings {
 		r.slots = divisor(best, r.slots)
-	}
-}
-
-// offsetRingMembers puts the members of placed rings in their first slots.
-func (m *memory) offsetRingMembers() {
-	for _, r := range m.rings {
-		for _, b := range r.members {
-			b.offset += r.offset
-		}
 	}
 }

@@ -10,9 +10,12 @@ import (
 const (
 	// maxOpen bounds how many launches the scheduler chooses among, which keeps it linear.
 	maxOpen = 256
-	// deferral is how far work that nothing waits for may fall behind, in multiples of the longest
-	// collective that real work does wait for. Those waits are filled with the work that was held back.
+	// deferral is how many waits for a collective may pass while work that nothing waits for is held back to fill
+	// one. A layer's backward pass has four under tensor parallelism.
 	deferral = 4
+	// mostSpacing bounds the compute between two waits that is counted, in multiples of a wait. Rarer or shorter waits
+	// are not worth the memory that held-back work takes.
+	mostSpacing = 16
 )
 
 // overlap orders the launches so that compute has work while collectives run. First gathers move ahead of their
@@ -64,6 +67,7 @@ type progress struct {
 	planned   float64 // the compute time before it in the given order
 	tail      float64 // the longest path from its start to the section's end
 	feedsWork bool    // something heavy depends on it
+	prepares  bool    // it is light work on the way to a prefetched collective, such as a weight's cast
 	users     []*task
 	followers []*task // launched after it, though they need not wait for its end
 
@@ -110,14 +114,19 @@ func newScheduler(tasks []*task, streams int, ceiling int64) *scheduler {
 			s.reach = max(s.reach, t.seconds)
 		}
 	}
+	var waits, longestWait float64 // for collectives that real work needs, and that cannot start early
 	for _, t := range slices.Backward(tasks) {
 		for _, u := range t.users {
 			t.tail, t.feedsWork = max(t.tail, u.tail), t.feedsWork || u.feedsWork || u.heavy
+			t.prepares = t.prepares || !t.heavy && (u.prefetched || u.prepares)
 		}
 		t.tail += t.seconds
 		if t.stream != computeStream && t.feedsWork && !t.prefetched {
-			s.window = max(s.window, deferral*t.seconds)
+			waits, longestWait = waits+t.seconds, max(longestWait, t.seconds)
 		}
+	}
+	if waits > 0 {
+		s.window = deferral * longestWait * min(max(planned/waits, 1), mostSpacing)
 	}
 	s.reach += s.window
 	return s
@@ -237,10 +246,33 @@ func (s *scheduler) chooseWork() *task {
 		switch {
 		case oldest != nil && t.planned > oldest.planned+s.window:
 			return best
-		case t.readyAt > s.now || best != nil && t.tail <= best.tail || !s.mayLaunch(t):
+		case t.readyAt > s.now:
+		case t.prepares && (best == nil || !best.feedsWork) && s.mayLaunch(t):
+			return t // Its path is short, but prefetch has chosen its place.
+		case best != nil && t.tail <= best.tail || !s.mayLaunch(t):
 		case oldest == nil:
 			oldest, best = t, t
 		default:
+			best = t
+		}
+	}
+	if best == nil || best.feedsWork {
+		return best
+	}
+	return s.bestCover(best)
+}
+
+// bestCover picks the work to run while more urgent work waits for a collective: the shortest that outlasts the
+// wait, or else the longest. So a long weight gradient is not spent on a short wait.
+func (s *scheduler) bestCover(best *task) *task {
+	wait := math.Inf(1)
+	for _, t := range s.readyCompute {
+		if t.readyAt > s.now && t.feedsWork {
+			wait = min(wait, t.readyAt-s.now)
+		}
+	}
+	for _, t := range s.readyCompute {
+		if t.readyAt <= s.now && t.seconds >= wait && (t.seconds < best.seconds || best.seconds < wait) && s.mayLaunch(t) {
 			best = t
 		}
 	}

@@ -127,7 +127,8 @@ func (s *splitter) bestPieces(n *ir.Node, matMuls []*ir.Node, length int64, expo
 			copied += m.Out[0].Bytes()
 		}
 	}
-	if n.Op == ir.ReduceScatter || len(s.users[n.Out[0].ID]) > len(matMuls) {
+	// Gathered rows that a weight gradient reads are put in order too, but nothing waits for that, so it fills a wait.
+	if n.Op == ir.ReduceScatter {
 		copied += n.Out[0].Bytes()
 	}
 	best, most := int64(1), 0.0

@@ -32,6 +32,15 @@ func (p *Pipeline) End() int { return p.First + len(p.Names) }
 // Trips is how often each section runs.
 func (p *Pipeline) Trips() int { return len(p.runs[0]) }
 
+// EdgeCalls lists, ascending, the calls in which some section runs for the first or the last time.
+func (p *Pipeline) EdgeCalls() (calls []int) {
+	for _, runs := range p.runs {
+		calls = append(calls, int(runs[0]), int(runs[len(runs)-1]))
+	}
+	slices.Sort(calls)
+	return slices.Compact(calls)
+}
+
 // InFlight is the most values at once that runs of one section have made and the readers still need.
 // A value is held for the whole of the calls at both ends.
 func (p *Pipeline) InFlight(maker int, readers []int) (most int) {
