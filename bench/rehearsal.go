@@ -9,6 +9,7 @@ import (
 type rehearsal struct {
 	StepSeconds      float64 `json:"step_seconds"`
 	SimulatedSeconds float64 `json:"simulated_step_seconds"`
+	BubbleSeconds    float64 `json:"simulated_bubble_seconds"`
 	PeakBytes        float64 `json:"peak_memory_bytes"`
 }
 
@@ -20,6 +21,7 @@ func rehearsalSection() section {
 		workloads: []workload{
 			overlapGain("rehearse-8b", "--model llama-3.1-8b --mesh fsdp=64 --batch 64 --seq 8192 --recompute none"),
 			overlapGain("rehearse-70b", "--model llama-3.1-70b --mesh fsdp=32,tp=8 --batch 64 --seq 8192 --recompute full"),
+			overlapGain("rehearse-stage", "--model llama-3.1-70b --mesh pp=4,fsdp=8,tp=8 --zero 1 --batch 96 --seq 8192 --interleave 5"),
 		},
 	}
 }
@@ -53,6 +55,6 @@ func (b bench) rehearse(ctx context.Context, job string) (r rehearsal, _ error) 
 func (r rehearsal) row(overlap string, with rehearsal) row {
 	return row{
 		overlap, inMilliseconds(r.StepSeconds), ratio(r.StepSeconds, with.StepSeconds),
-		memory(r.PeakBytes), inMilliseconds(r.SimulatedSeconds),
+		memory(r.PeakBytes), inMilliseconds(r.SimulatedSeconds - r.BubbleSeconds),
 	}
 }

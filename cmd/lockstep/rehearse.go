@@ -9,6 +9,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lockstep-ml/lockstep"
+	"github.com/lockstep-ml/lockstep/fake"
+	"github.com/lockstep-ml/lockstep/internal/compile"
 	"github.com/lockstep-ml/lockstep/internal/tokens"
 	"github.com/lockstep-ml/lockstep/internal/units"
 )
@@ -21,8 +23,10 @@ type rehearsal struct {
 	Rank             int     `json:"rank"`
 	StepSeconds      float64 `json:"step_seconds"`
 	SimulatedSeconds float64 `json:"simulated_step_seconds"`
-	PeakMemoryBytes  int64   `json:"peak_memory_bytes"`
-	Communication    string  `json:"communication"`
+	// BubbleSeconds is the part of the simulated step in which the rank waits for other stages. A rehearsal has none.
+	BubbleSeconds   float64 `json:"simulated_bubble_seconds,omitempty"`
+	PeakMemoryBytes int64   `json:"peak_memory_bytes"`
+	Communication   string  `json:"communication"`
 }
 
 func rehearseCommand() *cobra.Command {
@@ -54,8 +58,12 @@ func rehearseCommand() *cobra.Command {
 		if err != nil || overflow != nil {
 			return errors.Join(err, overflow)
 		}
+		simulated, err := simulateRank(flags, local, program, *rank)
+		if err != nil {
+			return err
+		}
 		r := rehearsal{
-			Fingerprint: program.Fingerprint(), Rank: *rank, SimulatedSeconds: program.Estimate().StepSeconds,
+			Fingerprint: program.Fingerprint(), Rank: *rank, SimulatedSeconds: simulated.Seconds, BubbleSeconds: simulated.Bubble,
 			PeakMemoryBytes: program.PeakMemory(), Communication: "modelled",
 		}
 		if r.StepSeconds, err = rehearse(cmd, traced, program, *rank, *steps); err != nil {
@@ -67,12 +75,33 @@ func rehearseCommand() *cobra.Command {
 		fmt.Fprintf(cmd.OutOrStdout(), "Rehearsed rank %d of %d, fingerprint %s\n"+
 			"Kernels, memory and streams were real. Communication was modelled: this says nothing about the network.\n\n",
 			r.Rank, program.Mesh().Ranks(), r.Fingerprint)
+		expected := units.Seconds(r.SimulatedSeconds - r.BubbleSeconds)
+		if r.BubbleSeconds > 0 {
+			expected += ", and " + units.Seconds(r.BubbleSeconds) + " more of waiting for other stages"
+		}
 		printTable(cmd.OutOrStdout(), "",
-			[]string{"Step", fmt.Sprintf("%s (simulated: %s)", units.Seconds(r.StepSeconds), units.Seconds(r.SimulatedSeconds))},
+			[]string{"Step", fmt.Sprintf("%s (simulated: %s)", units.Seconds(r.StepSeconds), expected)},
 			[]string{"Peak memory", units.Bytes(r.PeakMemoryBytes)})
 		return nil
 	}
 	return cmd
+}
+
+// simulateRank is the step as one rank sees it. An estimate reports on the busiest rank instead.
+func simulateRank(flags *jobFlags, local lockstep.Hardware, program *lockstep.Program, rank int) (fake.Step, error) {
+	options, err := flags.options(local)
+	if err != nil {
+		return fake.Step{}, err
+	}
+	_, target, err := compile.Hardware(options.Hardware).Resolve()
+	if err != nil {
+		return fake.Step{}, err
+	}
+	steps, err := fake.Simulate(program.Lowered(), target)
+	if err != nil {
+		return fake.Step{}, err
+	}
+	return steps[slices.IndexFunc(steps, func(s fake.Step) bool { return slices.Contains(s.Ranks, rank) })], nil
 }
 
 // rehearse returns the median seconds of a step on random tokens.

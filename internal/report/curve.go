@@ -1,6 +1,8 @@
 package report
 
 import (
+	"slices"
+
 	"github.com/lockstep-ml/lockstep/fake/simulate"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
@@ -24,18 +26,37 @@ func newCurve(g *ir.Graph, usage lir.Usage, k *track) *curve {
 	}
 }
 
-// follow takes in one trip of a block. What a pipeline keeps is held for the whole of the calls at both ends.
+// follow takes in one trip of a block. A run of a section is taken to end when another begins.
 func (c *curve) follow(spans []simulate.Span, shift float64) {
+	pipeline := c.graph.Pipeline
+	piped := slices.ContainsFunc(spans, func(s simulate.Span) bool { return pipeline.Has(s.Instr.Node.Section) })
+	var kept lir.ByRole
 	for _, s := range spans {
 		n := s.Instr.Node
+		// What was woven into the pipeline from outside has its level for the place that it came from.
+		if !inGraph(c.graph, n) || piped && !pipeline.Has(n.Section) {
+			continue
+		}
 		if c.opener[n.Section] == nil {
 			c.opener[n.Section] = n
 		}
-		if c.opener[n.Section] == n {
+		if piped && c.opener[n.Section] == n {
+			copy(c.ended, c.begun)
 			c.begun[n.Section]++
+			kept = c.kept()
+		}
+		if s.Instr.Stream == lir.ComputeStream {
+			level := Level{s.Start + shift, c.usage.Live[n.ID]}
+			for role, bytes := range kept {
+				level.Bytes[role] += bytes
+			}
+			c.track.level(level)
 		}
 	}
-	var kept lir.ByRole
+}
+
+// kept is what the pipeline holds for its micro-batches in flight.
+func (c *curve) kept() (kept lir.ByRole) {
 	for _, k := range c.usage.Kept {
 		freed := c.begun[k.Maker]
 		for _, reader := range k.Readers {
@@ -45,16 +66,5 @@ func (c *curve) follow(spans []simulate.Span, shift float64) {
 			kept[role] += (c.begun[k.Maker] - freed) * bytes
 		}
 	}
-	copy(c.ended, c.begun)
-
-	for _, s := range spans {
-		if s.Instr.Stream != lir.ComputeStream || !inGraph(c.graph, s.Instr.Node) {
-			continue
-		}
-		level := Level{s.Start + shift, c.usage.Live[s.Instr.Node.ID]}
-		for role, bytes := range kept {
-			level.Bytes[role] += bytes
-		}
-		c.track.level(level)
-	}
+	return kept
 }
