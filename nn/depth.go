@@ -15,7 +15,7 @@ func (m *Model) TraceLayers(s Step, layers int) (*graph.Job, error) {
 	if layers < 1 || layers > m.Layers() {
 		return nil, fmt.Errorf("the model has %d layers, so it cannot be cut to %d", m.Layers(), layers)
 	}
-	cut := &Model{config: new(*m.config), blueprint: m.blueprint, changes: m.changes}
+	cut := &Model{config: new(*m.config), blueprint: m.blueprint, extension: m.extension}
 	cut.config.Layers = int64(layers)
 	cut.config.Mixture.DenseLayers = max(m.config.Mixture.DenseLayers-int64(m.Layers()-layers), 0)
 	if m.tuning != nil {

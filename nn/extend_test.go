@@ -19,9 +19,17 @@ func TestABuiltInModelTakesALossAndMetricsOfOnesOwn(t *testing.T) {
 			losses := logits.CrossEntropyByRow(targets, graph.IgnoredTarget)
 			entropy.Add(losses.Sum())
 			counted.Add(targets.AtLeast(targets.Builder().Scalar(graph.I32, 0)).Cast(graph.F32).Sum())
-			return losses.Scale(2).Shift(1)
+			return losses.Scale(2)
 		}
+	}).Extended(func(_ *nn.Sequences, d *nn.Decoder) {
+		doubled := d.Loss
+		d.Loss = func(logits, targets graph.Value) graph.Value { return doubled(logits, targets).Shift(1) }
 	})
+	cut, err := model.TraceLayers(nn.Step{Batch: 1, Seq: 1}, 1)
+	require.NoError(t, err)
+	_, hasMetric := cut.TypeOn(0, "counted")
+	require.True(t, hasMetric)
+
 	data := tokens.Random(int64(model.Vocabulary()), 1)
 	want := setup{}.start(t, plain, 4, 7).train(data, 1)
 	for _, s := range []setup{{}, {mesh: "pp=2,cp=2,tp=2", options: lockstep.Options{Recompute: lockstep.RecomputeFull}}} {

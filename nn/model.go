@@ -27,9 +27,9 @@ const (
 type Model struct {
 	config    *hfconfig.Config
 	blueprint *blueprint
-	folder    string                       // where its weights may be
-	tuning    *tuning                      // nil unless something is frozen
-	changes   []func(*Sequences, *Decoder) // see Extended
+	folder    string     // where its weights may be
+	tuning    *tuning    // nil unless something is frozen
+	extension *extension // nil unless it is Extended
 }
 
 // Open finds a model: a preset's name, a Hugging Face config.json, or a folder that holds one and
