@@ -3,7 +3,7 @@ GOLANGCI_LINT ?= $(or $(shell command -v golangci-lint),go run github.com/golang
 APIDIFF ?= go run golang.org/x/exp/cmd/apidiff@v0.0.0-20261211212107-2c960c75c82f
 
 # The packages whose goroutines share memory.
-CONCURRENT := . ./internal/cluster/... ./runtime ./runtime/nccl $(addprefix ./runtime/internal/,host cuda checkpoint)
+CONCURRENT := . ./internal/examples ./internal/cluster/... ./runtime ./runtime/nccl $(addprefix ./runtime/internal/,host cuda checkpoint)
 
 BENCHMARKED = $(sort $(dir $(shell grep -rl --include='*_test.go' '^func Benchmark' .)))
 

@@ -78,41 +78,28 @@ func (d dataset) close() {
 	}
 }
 
-// A batch is the inputs of one step. Only a packed one has positions.
-type batch struct {
-	inputs, targets, positions []int32
-	next                       int64 // the position in the data that follows it
-}
-
-// batchAt reads the batch at a position. After an error, its ids are in the vocabulary but mean nothing.
-func (d dataset) batchAt(step nn.Step, o tokens.Order, position int64) (b *batch, err error) {
-	size := step.Batch * step.Seq
-	b = &batch{inputs: make([]int32, size), targets: make([]int32, size), next: position + int64(size)}
-	if step.Packed {
-		b.positions = make([]int32, size)
-	}
+// batchAt reads some rows of the batch at a position. Only a packed one has positions. After an error, its ids are in
+// the vocabulary but mean nothing.
+func (d dataset) batchAt(step nn.Step, o tokens.Order, position int64, rows []int) (*batch, error) {
 	if d.examples != nil {
-		order := examples.Order{Rows: step.Batch, Shuffle: o.Shuffle, Seed: o.Seed}
-		b.next, err = d.examples.Batch(order, position, b.inputs, b.targets, b.positions)
-		return b, err
+		b, err := d.examples.Batch(examples.Order{Rows: step.Batch, Shuffle: o.Shuffle, Seed: o.Seed}, position, rows)
+		return &b, err
 	}
-	err = d.tokens.Batch(o, position, b.inputs, b.targets)
-	for i := range b.positions {
-		if i%step.Seq > 0 && b.inputs[i-1] != d.endOfText {
-			b.positions[i] = b.positions[i-1] + 1
+	seq, whole, size := step.Seq, int64(step.Batch)*int64(step.Seq), len(rows)*step.Seq
+	b := &batch{Inputs: make([]int32, size), Targets: make([]int32, size), Counted: whole, Next: position + whole}
+	var err error
+	for i := 0; err == nil && i < len(rows); i++ {
+		err = d.tokens.Batch(o, position+int64(rows[i])*int64(seq), b.Inputs[i*seq:][:seq], b.Targets[i*seq:][:seq])
+	}
+	if step.Packed {
+		b.Positions = make([]int32, size)
+	}
+	for i := range b.Positions {
+		if i%seq > 0 && b.Inputs[i-1] != d.endOfText {
+			b.Positions[i] = b.Positions[i-1] + 1
 		}
 	}
 	return b, err
-}
-
-// counted is the number of targets that count in the loss.
-func (b *batch) counted() (count int) {
-	for _, target := range b.targets {
-		if target != examples.Ignored {
-			count++
-		}
-	}
-	return count
 }
 
 // settleEpochs turns --epochs into steps.
@@ -136,6 +123,9 @@ func (t *training) exampleOrder() examples.Order {
 
 // sayOfData says how full the rows are, and what is doubtful about the data.
 func (t *training) sayOfData() {
+	if !t.speaks() {
+		return // Counting the steps takes a while.
+	}
 	if set := t.data.examples; set != nil {
 		steps := set.Steps(t.exampleOrder(), 1)
 		t.say("An epoch packs %s into %s, whose rows are %s full", counted(int(set.Len()), "example"), counted(int(steps), "step"),

@@ -174,6 +174,22 @@ func TestABadIDEndsTheRunAfterSaving(t *testing.T) {
 	})
 }
 
+func TestEachProcessReadsOnlyItsOwnRows(t *testing.T) {
+	t.Parallel()
+	for _, data := range []string{"--data random", "--shuffle --data " + examplesOf(t, 3, 8, 5, 2, 7, 4, 6, 8, 3, 5, 7, 7, 2)} {
+		flags := "--mesh pp=2,dp=2 --model tiny --micro-batch 1 --steps 3 " + data
+		job, _ := spawnRanks(t, alike(4, smallTraining(t, flags)))
+		require.Equal(t, spawn(t, smallTraining(t, flags)).finished(), job[0].finished())
+	}
+
+	// Only rank 1 meets an id in the last row of a batch.
+	k, data := newKept(t), " --data "+pastTheScan(t, tokenFile(t, 9, map[int]uint16{3*tokensInStep - 3: 60000}))
+	job, _ := spawnRanks(t, alike(2, smallTraining(t, "--mesh dp=2 --steps 9"+data+k.flags())))
+	require.Contains(t, job[0].blames(1), "token id 60000")
+	job[1].exits(exitBadInput)
+	require.Equal(t, 2, k.requireWork(t, "--mesh dp=2"+data))
+}
+
 func TestABadIDInTheValidationIsFoundAtTheStart(t *testing.T) {
 	t.Parallel()
 	held := pastTheScan(t, tokenFile(t, 9, map[int]uint16{3 * tokensInStep: 60000}))

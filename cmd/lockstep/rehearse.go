@@ -116,7 +116,7 @@ func rehearse(cmd *cobra.Command, traced job, program *lockstep.Program, rank, s
 	}
 	// Gradients mean nothing here, so the weights are kept as drawn: what they hold sets the GPU's power draw.
 	feed, err := newFeed(session, dataset{tokens: tokens.Random(int64(traced.model.Vocabulary()), 0), endOfText: noToken},
-		traced.step, 0, defaultDecay, defaultClip)
+		traced, rank, 0, defaultDecay, defaultClip)
 	var seconds []float64
 	for step := 0; err == nil && step < warmUpSteps+steps; step++ {
 		start := time.Now()

@@ -91,7 +91,7 @@ func (l *loop) update(ctx context.Context, r *stepResult) error {
 		defer l.task("Running the first step").end()
 	}
 	current, step := l.next, l.session.Step
-	rate, targets := r.Rate, current.counted()
+	rate, targets := r.Rate, int(current.Counted)
 	if targets == 0 {
 		rate = math.NaN() // This leaves out the update, whose momentum and decay would move the weights.
 	}
@@ -103,7 +103,7 @@ func (l *loop) update(ctx context.Context, r *stepResult) error {
 	}
 	if r.Step+1 < l.steps {
 		var err error
-		if l.next, err = l.feed.batchAt(current.next); err != nil {
+		if l.next, err = l.feed.batchAt(current.Next); err != nil {
 			l.stopFor(err)
 			step = l.session.LastStep
 		}
@@ -111,7 +111,7 @@ func (l *loop) update(ctx context.Context, r *stepResult) error {
 	if err := step(ctx); err != nil {
 		return failed(err)
 	}
-	l.feed.position = current.next
+	l.feed.position = current.Next
 	if err := r.read(l.feed); err != nil {
 		return err
 	}

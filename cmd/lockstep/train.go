@@ -314,7 +314,7 @@ func (t *training) train(ctx context.Context) (err error) {
 	for _, warning := range session.Warnings() {
 		t.say("warning: %s", warning)
 	}
-	feed, err := newFeed(session, t.data, t.step, t.rate.Peak, t.decay, t.clip)
+	feed, err := newFeed(session, t.data, t.job, t.fedRank(), t.rate.Peak, t.decay, t.clip)
 	if err != nil {
 		return failed(err)
 	}

@@ -21,6 +21,7 @@ type validation struct {
 	source       string
 	every, steps int64
 
+	job
 	data    dataset
 	program *lockstep.Program
 	feed    *feed
@@ -60,12 +61,14 @@ func (t *training) compileValidation() error {
 	if t.validation.source == "" || t.validation.program != nil {
 		return nil
 	}
-	job, err := t.model.TraceEvaluation(t.validationStep())
+	step := t.validationStep()
+	traced, err := t.model.TraceEvaluation(step)
 	if err != nil {
 		return err
 	}
+	t.validation.job = job{model: t.model, step: step, graph: traced}
 	// If this does not fit then neither does the training, whose report says more.
-	t.validation.program, _, err = t.flags.compile(job, t.local)
+	t.validation.program, _, err = t.flags.compile(traced, t.local)
 	t.flags.leaveRoomFor = t.validation.program
 	return err
 }
@@ -88,7 +91,7 @@ func (t *training) openValidation(ctx context.Context, trained *lockstep.Session
 	if err != nil {
 		return err
 	}
-	if v.feed, err = feedTokens(session, v.data, t.validationStep()); err != nil {
+	if v.feed, err = feedTokens(session, v.data, v.job, t.fedRank()); err != nil {
 		t.closeSession(session, &err)
 	}
 	return err
@@ -121,7 +124,7 @@ func (v *validation) measure(ctx context.Context, shown *task) (loss float64, da
 		}
 		shown.advance(int(i), int(v.steps))
 		b, readErr := v.feed.batchAt(position)
-		position = b.next
+		position = b.Next
 		if readErr != nil && dataErr == nil {
 			dataErr = fmt.Errorf("--val-data: %w", readErr)
 		}
@@ -132,7 +135,7 @@ func (v *validation) measure(ctx context.Context, shown *task) (loss float64, da
 		if err != nil {
 			return 0, nil, err
 		}
-		share := float64(b.counted()) / float64(len(b.targets))
+		share := float64(b.Counted) / float64(v.step.Batch*v.step.Seq)
 		loss, targets = loss+share*ofBatch, targets+share
 	}
 	return loss / targets, dataErr, nil

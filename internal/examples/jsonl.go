@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 
 	"github.com/valyala/fastjson"
 )
@@ -14,50 +15,72 @@ const maxLineBytes = 64 << 20
 
 const byteOrderMark = "\ufeff"
 
-// scanJSONL takes the file's own lines for the records.
-func (s *Set) scanJSONL(f *file) error {
-	var d jsonDecoder
-	f.decode = d.decode
-	lines := bufio.NewScanner(f.records)
-	lines.Buffer(make([]byte, 1<<20), maxLineBytes)
-	var start, end int64 // of the latest line
+// partBytes makes enough parts to keep every core busy, and few enough that each costs little to begin.
+var partBytes int64 = 4 << 20
+
+func (s *Set) splitJSONL(f *file) (scans []func(*part) error, _ error) {
+	for start := int64(0); start < f.info.Size(); start += partBytes {
+		scans = append(scans, func(p *part) error { return s.scanLines(p, f, start, start+partBytes) })
+	}
+	return scans, nil
+}
+
+// scanLines takes the lines that start in a range of the file for the records.
+func (s *Set) scanLines(p *part, f *file, from, to int64) error {
+	// The line in which the byte before the range lies belongs to an earlier part.
+	start := max(from-1, 0)
+	end := start // of the latest line
+	lines := bufio.NewScanner(io.NewSectionReader(f, start, f.info.Size()-start))
+	lines.Buffer(make([]byte, 128<<10), maxLineBytes)
 	lines.Split(func(data []byte, atEOF bool) (int, []byte, error) {
 		size, line, err := bufio.ScanLines(data, atEOF)
 		start, end = end, end+int64(size)
 		return size, line, err
 	})
+	var d jsonDecoder
 	var e example
-	number := 1
-	for ; lines.Scan(); number++ {
-		line := lines.Bytes()
-		if len(bytes.Trim(line, " \t\r"+byteOrderMark)) == 0 {
+	for end < to && lines.Scan() {
+		if start < from {
 			continue
 		}
-		err := d.decode(line, &e)
-		if err == nil {
-			err = s.add(&e, start, len(line))
+		if line := lines.Bytes(); !isBlank(line) {
+			err := d.decode(line, &e)
+			if err == nil {
+				err = s.add(p, &e, start, len(line))
+			}
+			if err != nil {
+				return badRow{err}
+			}
 		}
-		if err != nil {
-			return fmt.Errorf("line %d: %w", number, err)
-		}
+		p.rows++
 	}
 	if errors.Is(lines.Err(), bufio.ErrTooLong) {
-		return fmt.Errorf("line %d: it is past the limit of %d MiB", number, maxLineBytes>>20)
+		return badRow{fmt.Errorf("it is past the limit of %d MiB", maxLineBytes>>20)}
 	}
-	if d.unusedMask != "" {
-		s.UnusedMask = d.unusedMask
-	}
+	p.UnusedMask = d.unusedMask
 	return lines.Err()
+}
+
+func isBlank(line []byte) bool {
+	return !bytes.HasPrefix(line, []byte("{")) && len(bytes.Trim(line, " \t\r"+byteOrderMark)) == 0
 }
 
 type jsonDecoder struct {
 	parser     fastjson.Parser
+	skipped    []int64 // room for the lists of other columns
 	unusedMask string
 }
 
 var errNoIDs = errors.New("it has no " + idsColumn + "; text and messages must be tokenized first, as docs/fine-tuning.md shows")
 
 func (d *jsonDecoder) decode(line []byte, e *example) error {
+	if d.decodePlain(line, e) {
+		return nil
+	}
+	return d.decodeAny(line, e)
+}
+
+func (d *jsonDecoder) decodeAny(line []byte, e *example) error {
 	row, err := d.parser.ParseBytes(bytes.TrimPrefix(line, []byte(byteOrderMark)))
 	if err != nil {
 		return fmt.Errorf("it is not valid JSON: %.120q", err.Error())

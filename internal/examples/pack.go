@@ -1,6 +1,10 @@
 package examples
 
-import "github.com/lockstep-ml/lockstep/internal/tokens"
+import (
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/tokens"
+)
 
 // Padding is the position of the tokens that complete a row.
 const Padding = -1
@@ -15,22 +19,22 @@ type Order struct {
 }
 
 // place packs the step that follows so many examples of the run. It tells put the number of each example and where
-// in the batch it starts, and returns the position after the step. A step ends with its epoch.
-func (s *Set) place(o Order, position int64, put func(number, start int)) int64 {
+// it starts, and returns the position after the step. A step ends with its epoch.
+func (s *Set) place(o Order, position int64, put func(number, row, column int)) int64 {
 	row, column := 0, 0
 	for end := (position/s.Len() + 1) * s.Len(); position < end; position++ {
 		number := int(position % s.Len())
 		if o.Shuffle {
 			number = int(tokens.Shuffled(position, s.Len(), o.Seed))
 		}
-		length := int(s.entries[number].tokens)
+		length := int(s.lengths[number])
 		if column+length > s.seq {
 			row, column = row+1, 0
 		}
 		if row == o.Rows {
 			break
 		}
-		put(number, row*s.seq+column)
+		put(number, row, column)
 		column += length
 	}
 	return position
@@ -41,29 +45,57 @@ func (s *Set) Steps(o Order, epochs int64) (steps int64) {
 	if !o.Shuffle && epochs > 1 {
 		return epochs * s.Steps(o, 1)
 	}
-	for position := int64(0); position/s.Len() < epochs; steps++ {
-		position = s.place(o, position, func(int, int) {})
+	known := len(s.epochSteps[o])
+	counts := append(s.epochSteps[o], make([]int64, max(int(epochs)-known, 0))...)
+	inParallel(len(counts)-known, func(i int) error {
+		epoch, count := int64(known+i), int64(0)
+		for position := epoch * s.Len(); position/s.Len() == epoch; count++ {
+			position = s.place(o, position, func(_, _, _ int) {})
+		}
+		counts[epoch] = count
+		return nil
+	})
+	s.epochSteps[o] = counts
+	for _, count := range counts[:epochs] {
+		steps += count
 	}
 	return steps
 }
 
-// Batch fills Rows rows with the step that follows so many examples of the run, and returns the position after it.
-// A token's target is the next one's label, or Ignored. Its position counts from 0 in its example, or is Padding.
-func (s *Set) Batch(o Order, position int64, inputs, targets, positions []int32) (next int64, err error) {
-	for i := range inputs {
-		inputs[i], targets[i], positions[i] = 0, Ignored, Padding
-	}
+// A Batch is some of the rows of a step. A token's target is the next one's label, or Ignored. Its position counts
+// from 0 in its example, or is Padding.
+type Batch struct {
+	Inputs, Targets, Positions []int32
+	// Counted is the number of targets in the whole step, and Next the position in the data that follows it.
+	Counted, Next int64
+}
+
+// Batch gives the rows, in rising order, of the step that follows so many examples of the run. It reads no others.
+// After an error the rows are valid, but incomplete.
+func (s *Set) Batch(o Order, position int64, rows []int) (b Batch, err error) {
+	size := len(rows) * s.seq
+	b = Batch{Inputs: make([]int32, size), Targets: slices.Repeat([]int32{Ignored}, size), Positions: slices.Repeat([]int32{Padding}, size)}
 	var e example
-	next = s.place(o, position, func(number, start int) {
-		if err == nil {
-			err = s.read(number, &e)
+	b.Next = s.place(o, position, func(number, row, column int) {
+		p, i := s.find(number)
+		b.Counted += int64(p.Targets[i])
+		own, wanted := slices.BinarySearch(rows, row)
+		if !wanted || err != nil {
+			return
 		}
-		for i, length := 0, min(len(e.ids), s.seq); err == nil && i < length; i++ {
-			inputs[start+i], positions[start+i] = int32(e.ids[i]), int32(i)
-			if i+1 < length {
-				targets[start+i] = int32(e.label(i + 1))
-			}
+		err = s.read(number, &e)
+		if err == nil {
+			b.put(own*s.seq+column, e.ids[:s.lengths[number]], e.allLabels())
 		}
 	})
-	return next, err
+	return b, err
+}
+
+func (b *Batch) put(start int, ids, labels []int64) {
+	for i, id := range ids {
+		b.Inputs[start+i], b.Positions[start+i] = int32(id), int32(i)
+		if i+1 < len(ids) {
+			b.Targets[start+i] = int32(labels[i+1])
+		}
+	}
 }

@@ -1,86 +1,87 @@
 package examples
 
 import (
-	"bufio"
+	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
-	"os"
+	"slices"
 
 	"github.com/parquet-go/parquet-go"
+	"github.com/parquet-go/parquet-go/encoding"
 )
 
-// scanParquet copies the examples to a temporary file, since Parquet cannot give one row without decoding many.
-func (s *Set) scanParquet(f *file) error {
-	records, err := os.CreateTemp("", "lockstep-examples-")
-	if err != nil {
-		return err
+// recordBufferBytes are copied to the store at a time.
+const recordBufferBytes = 1 << 20
+
+// reportDamage is deferred wherever the library reads, since it panics on some damaged files.
+func reportDamage(err *error) {
+	if cause := recover(); cause != nil {
+		*err = fmt.Errorf("is damaged: %v", cause)
 	}
-	_ = os.Remove(records.Name()) // The open file lives on, and ends with the process however that ends.
-	table := f.records
-	defer table.Close()
-	f.records, f.decode = records, decodeRecord
-	w := bufio.NewWriterSize(records, 1<<20)
-	var offset int64
-	var record []byte
-	err = s.eachRow(table, f.info.Size(), func(e *example) error {
-		if err := s.check(e); err != nil {
-			return err
-		}
-		record = appendRecord(record[:0], e)
-		_, _ = w.Write(record) // Flush reports the error.
-		offset += int64(len(record))
-		return s.add(e, offset-int64(len(record)), len(record))
-	})
-	if err != nil {
-		return err
-	}
-	if err := w.Flush(); err != nil {
-		return fmt.Errorf("copying its tokens to TMPDIR: %w", err)
-	}
-	return nil
 }
 
-func (s *Set) eachRow(r io.ReaderAt, size int64, visit func(*example) error) (err error) {
-	// The library panics on some damaged files.
-	defer func() {
-		if cause := recover(); cause != nil {
-			err = fmt.Errorf("is damaged: %v", cause)
-		}
-	}()
-	table, err := parquet.OpenFile(r, size, parquet.SkipPageIndex(true), parquet.SkipBloomFilters(true))
+// splitParquet makes a part of each row group.
+func (s *Set) splitParquet(f *file) (scans []func(*part) error, err error) {
+	defer reportDamage(&err)
+	table, err := parquet.OpenFile(f, f.info.Size(), parquet.SkipPageIndex(true), parquet.SkipBloomFilters(true), parquet.ReadBufferSize(64<<10))
 	if err != nil {
-		return fmt.Errorf("is not a whole Parquet file: %w", err)
+		return nil, fmt.Errorf("is not a whole Parquet file: %w", err)
 	}
 	root := table.Root()
-	if root.Column(idsColumn) == nil {
-		return errNoIDs
+	ids, idsErr := findLists(root, idsColumn)
+	labels, labelsErr := findLists(root, labelsColumn)
+	if err := cmp.Or(idsErr, labelsErr); err != nil {
+		return nil, err
+	} else if ids == nil {
+		return nil, errNoIDs
 	}
-	ids, err := openLists(root.Column(idsColumn))
-	if err != nil {
-		return err
-	}
-	defer ids.close()
-	var labels *lists
-	if column := root.Column(labelsColumn); column != nil {
-		if labels, err = openLists(column); err != nil {
-			return err
-		}
-		defer labels.close()
-	}
+	var unusedMask string
 	for _, mask := range maskColumns {
 		if labels == nil && root.Column(mask) != nil {
-			s.UnusedMask = mask
+			unusedMask = mask
 		}
 	}
+	for _, group := range table.RowGroups() {
+		scans = append(scans, func(p *part) (err error) {
+			defer reportDamage(&err)
+			p.UnusedMask = unusedMask
+			ids, labels := ids.open(group), labels.open(group)
+			defer ids.close()
+			defer labels.close()
+			return s.scanRows(p, group.NumRows(), ids, labels)
+		})
+	}
+	return scans, nil
+}
+
+// scanRows copies a row group's examples to the store.
+func (s *Set) scanRows(p *part, rows int64, ids, labels *lists) error {
 	var e example
-	for row := range table.NumRows() {
-		err := readRow(ids, labels, &e)
+	var records []byte
+	for stored := 0; p.rows < rows; {
+		start, err := len(records), readRow(ids, labels, &e)
 		if err == nil {
-			err = visit(&e)
+			err = s.add(p, &e, int64(start), 0)
 		}
 		if err != nil {
-			return fmt.Errorf("row %d: %w", row+1, err)
+			return badRow{err}
+		}
+		if len(e.ids) > 0 {
+			records = appendRecord(records, &e)
+			p.Bytes[len(p.Bytes)-1] = int32(len(records) - start)
+		}
+		p.rows++
+		if len(records) < recordBufferBytes && p.rows < rows {
+			continue
+		}
+		offset, err := s.store.append(records)
+		if err != nil {
+			return fmt.Errorf("copying its tokens to TMPDIR: %w", err)
+		}
+		for records = records[:0]; stored < len(p.Offsets); stored++ {
+			p.Offsets[stored] += offset
 		}
 	}
 	return nil
@@ -99,78 +100,110 @@ func readRow(ids, labels *lists, e *example) (err error) {
 	return err
 }
 
-// lists reads a column that has a list of integers in each row.
-type lists struct {
+// A listColumn has a list of integers in each row.
+type listColumn struct {
 	name string
+	leaf *parquet.Column
 	// emptyLevel is the definition level of an empty list. A null list has a lower one, and a null element a higher.
-	emptyLevel int
-	pages      parquet.Pages
-	page       parquet.Page
-	values     parquet.ValueReader
-	buffer     [1024]parquet.Value
-	pending    []parquet.Value
+	emptyLevel byte
 }
 
-func openLists(column *parquet.Column) (*lists, error) {
-	l, leaf := &lists{name: column.Name()}, column
-	if column.Optional() {
-		l.emptyLevel = 1
+// findLists gives nil if there is no such column.
+func findLists(root *parquet.Column, name string) (*listColumn, error) {
+	c := &listColumn{name: name, leaf: root.Column(name)}
+	if c.leaf == nil {
+		return nil, nil
 	}
-	for len(leaf.Columns()) == 1 {
-		leaf = leaf.Columns()[0]
+	if c.leaf.Optional() {
+		c.emptyLevel = 1
 	}
-	if !leaf.Leaf() || leaf.MaxRepetitionLevel() != 1 || leaf.Type().Kind() != parquet.Int32 && leaf.Type().Kind() != parquet.Int64 {
-		return nil, fmt.Errorf("%s is not a list of integers", l.name)
+	for len(c.leaf.Columns()) == 1 {
+		c.leaf = c.leaf.Columns()[0]
 	}
-	l.pages = leaf.Pages()
-	return l, nil
+	if !c.leaf.Leaf() || c.leaf.MaxRepetitionLevel() != 1 || c.leaf.Type().Kind() != parquet.Int32 && c.leaf.Type().Kind() != parquet.Int64 {
+		return nil, fmt.Errorf("%s is not a list of integers", name)
+	}
+	return c, nil
 }
 
-// fill makes pending hold some values, or returns io.EOF.
-func (l *lists) fill() error {
-	for len(l.pending) == 0 {
-		if l.values == nil {
-			parquet.Release(l.page)
-			var err error
-			if l.page, err = l.pages.ReadPage(); err != nil {
-				return err
-			}
-			l.values = l.page.Values()
-		}
-		count, err := l.values.ReadValues(l.buffer[:])
-		l.pending = l.buffer[:count]
-		if errors.Is(err, io.EOF) {
-			l.values = nil
-		} else if err != nil {
+// lists reads a listColumn in one row group. It takes whole pages, since making a value of every id is slow.
+type lists struct {
+	*listColumn
+	pages parquet.Pages
+	page  parquet.Page
+	// What is left of the page: two levels for each element or list without any, and the elements that are not null.
+	repetitions, definitions []byte
+	values                   []int64
+	decoded, dictionary      []int64
+}
+
+func (c *listColumn) open(group parquet.RowGroup) *lists {
+	if c == nil {
+		return nil
+	}
+	return &lists{listColumn: c, pages: group.ColumnChunks()[c.leaf.Index()].Pages()}
+}
+
+func widen(numbers []int64, values encoding.Values) []int64 {
+	if values.Kind() == encoding.Int64 {
+		return append(numbers, values.Int64()...)
+	}
+	for _, value := range values.Int32() {
+		numbers = append(numbers, int64(value))
+	}
+	return numbers
+}
+
+// fill reads pages until one has something left, or returns io.EOF.
+func (l *lists) fill() (err error) {
+	for len(l.repetitions) == 0 {
+		parquet.Release(l.page)
+		if l.page, err = l.pages.ReadPage(); err != nil {
 			return err
 		}
+		l.decoded = widen(l.decoded[:0], l.page.Data())
+		if dictionary := l.page.Dictionary(); dictionary != nil {
+			if l.dictionary == nil {
+				l.dictionary = widen(nil, dictionary.Page().Data())
+			}
+			for i, index := range l.decoded {
+				l.decoded[i] = l.dictionary[index]
+			}
+		}
+		l.repetitions, l.definitions, l.values = l.page.RepetitionLevels(), l.page.DefinitionLevels(), slices.Clip(l.decoded)
 	}
 	return nil
 }
 
-// next appends the next row's list, and reports whether it has one.
+// next appends the next row's list, which may go on over several pages, and reports whether it has one.
 func (l *lists) next(list []int64) (_ []int64, present bool, err error) {
 	for first := true; ; first = false {
 		err := l.fill()
-		if !first && (errors.Is(err, io.EOF) || err == nil && l.pending[0].RepetitionLevel() == 0) {
+		if !first && (errors.Is(err, io.EOF) || err == nil && l.repetitions[0] == 0) {
 			return list, present, nil
 		} else if err != nil {
 			return nil, false, fmt.Errorf("reading %s: %w", l.name, err)
 		}
-		value := l.pending[0]
-		l.pending, present = l.pending[1:], value.DefinitionLevel() >= l.emptyLevel
-		switch {
-		case value.IsNull() && value.DefinitionLevel() > l.emptyLevel:
-			return nil, false, fmt.Errorf("%s has a null, which is not an integer", l.name)
-		case value.Kind() == parquet.Int32:
-			list = append(list, int64(value.Int32()))
-		case value.Kind() == parquet.Int64:
-			list = append(list, value.Int64())
+		// A repetition level of 0 starts a row.
+		count := 1 + bytes.IndexByte(l.repetitions[1:], 0)
+		if count == 0 {
+			count = len(l.repetitions)
 		}
+		levels := l.definitions[:count]
+		l.repetitions, l.definitions, present = l.repetitions[count:], l.definitions[count:], levels[0] >= l.emptyLevel
+		if count == 1 && levels[0] <= l.emptyLevel {
+			continue
+		}
+		if bytes.Count(levels, []byte{byte(l.leaf.MaxDefinitionLevel())}) < count {
+			return nil, false, fmt.Errorf("%s has a null, which is not an integer", l.name)
+		}
+		list, l.values = append(list, l.values[:count]...), l.values[count:]
 	}
 }
 
 func (l *lists) close() {
-	parquet.Release(l.page)
-	_ = l.pages.Close() // nothing was written
+	if l != nil {
+		parquet.Release(l.page)
+		_ = l.pages.Close() // nothing was written
+	}
 }

@@ -1,15 +1,15 @@
 // Package examples reads tokenized examples from JSONL and Parquet, and packs them into rows.
 //
-// Opening reads everything once, so that a bad row stops a job before it starts. After that, only the place and
-// length of each example stay in memory. A batch depends only on how many examples came before it, so ranks need
-// not talk to agree on it, and a resumed run needs only that number.
+// Opening reads everything once, so that a bad row stops a job before it starts. That takes all of a machine's cores,
+// and its processes share the result. After that, only the place and size of each example stay in memory. A batch
+// depends only on how many examples came before it, so ranks need not talk to agree on it, and a resumed run needs
+// only that number.
 package examples
 
 import (
-	"encoding/binary"
+	"cmp"
 	"errors"
 	"fmt"
-	"hash/crc64"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,31 +17,8 @@ import (
 	"strings"
 )
 
-// Ignored is the label of a token that is no target.
-const Ignored = -100
-
-// The columns that are read.
-const idsColumn, labelsColumn = "input_ids", "labels"
-
-// maskColumns are those with which TRL leaves tokens out of the loss.
-var maskColumns = []string{"completion_mask", "assistant_masks"}
-
 // maxFiles keeps a Set, which holds each file open, within the usual limit of a process.
 const maxFiles = 512
-
-// An example has no labels if all of its tokens are targets.
-type example struct {
-	ids, labels []int64
-	hasLabels   bool
-}
-
-// label is the label of token i.
-func (e *example) label(i int) int64 {
-	if e.hasLabels {
-		return e.labels[i]
-	}
-	return e.ids[i]
-}
 
 // A Set is the examples of one or more files. It is not safe for concurrent use.
 type Set struct {
@@ -50,29 +27,25 @@ type Set struct {
 	// UnusedMask names a column that masks tokens for other trainers, if an example has one and no labels.
 	UnusedMask string
 
-	vocab      int64
-	seq        int
-	files      []*file
-	entries    []entry
-	hasTargets bool
-	digest     uint64
+	vocab   int64
+	seq     int
+	files   []*file
+	store   *store // nil if nothing needs one
+	parts   []*part
+	lengths []int32 // the tokens that are used of each example
+	digest  uint64
+
+	epochSteps map[Order][]int64 // of the epochs that have been counted
+	decoder    jsonDecoder
 	buffer     []byte
 }
 
-// An entry says where an example is stored, and how many of its tokens are used.
-type entry struct {
-	offset        int64
-	bytes, tokens int32
+type file struct {
+	*os.File
+	info os.FileInfo
 }
 
-// A file stores the examples from number first on, each as a record that decode reads.
-type file struct {
-	path    string
-	info    os.FileInfo
-	first   int
-	records *os.File
-	decode  func(record []byte, e *example) error
-}
+func (f *file) isParquet() bool { return hasExtension(f.Name(), ".parquet") }
 
 // Matches reports whether a path or a glob names files of examples.
 func Matches(name string) bool { return hasExtension(name, ".jsonl") || hasExtension(name, ".parquet") }
@@ -83,7 +56,7 @@ func hasExtension(name, extension string) bool {
 
 // Open reads and checks a file, or those of a glob in the order of their names, for rows of seq tokens.
 func Open(name string, vocab int64, seq int) (*Set, error) {
-	s := &Set{vocab: vocab, seq: seq}
+	s := &Set{vocab: vocab, seq: seq, epochSteps: map[Order][]int64{}}
 	if err := s.addAll(name); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
@@ -105,10 +78,16 @@ func (s *Set) addAll(name string) error {
 			return err
 		}
 	}
+	parts, err := s.index()
+	if err != nil {
+		return err
+	}
+	s.join(parts)
+	hasTargets := func(p *part) bool { return slices.Max(p.Targets) > 0 }
 	switch {
-	case len(s.entries) == 0:
+	case len(s.parts) == 0:
 		return fmt.Errorf("%s: holds no example with %s", name, idsColumn)
-	case !s.hasTargets:
+	case !slices.ContainsFunc(s.parts, hasTargets):
 		return fmt.Errorf("%s: has no target: within each example's first %d tokens, the labels after the first are all %d", name, s.seq, Ignored)
 	}
 	return nil
@@ -123,96 +102,63 @@ func (s *Set) addFile(path string) error {
 	if !info.Mode().IsRegular() {
 		return fmt.Errorf("%s: is a directory, a pipe or a device, not a file of examples", path)
 	}
-	f := &file{path: path, info: info, first: len(s.entries)}
-	if f.records, err = os.Open(path); err != nil {
-		return err
+	opened, err := os.Open(path)
+	if err == nil {
+		s.files = append(s.files, &file{opened, info})
 	}
-	s.files = append(s.files, f)
-	scan := s.scanJSONL
-	if hasExtension(path, ".parquet") {
-		scan = s.scanParquet
-	}
-	if err := scan(f); err != nil {
-		return fmt.Errorf("%s: %w", path, err)
-	}
-	return nil
+	return err
 }
 
-func (s *Set) check(e *example) error {
-	if e.hasLabels && len(e.labels) != len(e.ids) {
-		return fmt.Errorf("it has %d %s and %d %s; they must be equally many, and not shifted", len(e.ids), idsColumn, len(e.labels), labelsColumn)
+// join numbers the parts' examples, and sums them up.
+func (s *Set) join(parts []*part) {
+	var count int
+	for _, p := range parts {
+		count += len(p.Lengths)
 	}
-	const outside = "%s has %d, which is outside the model's vocabulary of %d; was the data tokenized for another model?"
-	for i, id := range e.ids {
-		if id < 0 || id >= s.vocab {
-			return fmt.Errorf(outside, idsColumn, id, s.vocab)
+	s.lengths = make([]int32, 0, count)
+	for _, p := range parts {
+		s.UnusedMask = cmp.Or(s.UnusedMask, p.UnusedMask)
+		if len(p.Lengths) == 0 {
+			continue
 		}
-		if label := e.label(i); label != Ignored && (label < 0 || label >= s.vocab) {
-			return fmt.Errorf(outside, labelsColumn, label, s.vocab)
+		for _, length := range p.Lengths {
+			s.Tokens += int64(length)
+			s.digest *= digestFactor
 		}
+		s.Cut, s.digest = s.Cut+p.Cut, s.digest+p.Digest
+		p.first = len(s.lengths)
+		s.parts, s.lengths, p.Lengths = append(s.parts, p), append(s.lengths, p.Lengths...), nil
 	}
-	return nil
 }
 
-var crcTable = crc64.MakeTable(crc64.ECMA)
-
-// add checks an example, and notes where its record is. One without tokens is left out.
-func (s *Set) add(e *example, offset int64, bytes int) error {
-	if err := s.check(e); err != nil || len(e.ids) == 0 {
-		return err
-	}
-	used := min(len(e.ids), s.seq)
-	if used < len(e.ids) {
-		s.Cut++
-	}
-	for i := 1; i < used && !s.hasTargets; i++ {
-		s.hasTargets = e.label(i) != Ignored
-	}
-	s.buffer = appendRecord(s.buffer[:0], e)
-	s.digest, s.Tokens = crc64.Update(s.digest, crcTable, s.buffer), s.Tokens+int64(used)
-	s.entries = append(s.entries, entry{offset, int32(bytes), int32(used)})
-	return nil
-}
-
-// appendRecord writes the number of tokens, and then each id and its label's difference from it, as varints.
-// Checkpoints keep the digest of these records, so their form must not change.
-func appendRecord(record []byte, e *example) []byte {
-	record = binary.AppendVarint(record, int64(len(e.ids)))
-	for i, id := range e.ids {
-		record = binary.AppendVarint(binary.AppendVarint(record, id), e.label(i)-id)
-	}
-	return record
-}
-
-func decodeRecord(record []byte, e *example) error {
-	next := func() int64 {
-		x, size := binary.Varint(record)
-		record = record[max(size, 0):]
-		return x
-	}
-	e.ids, e.labels, e.hasLabels = e.ids[:0], e.labels[:0], true
-	for range next() {
-		id := next()
-		e.ids, e.labels = append(e.ids, id), append(e.labels, id+next())
-	}
-	return nil
+// find gives an example's part, and its number there.
+func (s *Set) find(number int) (*part, int) {
+	p := s.parts[sort.Search(len(s.parts), func(i int) bool { return s.parts[i].first > number })-1]
+	return p, number - p.first
 }
 
 // read reads an example again.
 func (s *Set) read(number int, e *example) error {
-	f, at := s.files[sort.Search(len(s.files), func(i int) bool { return s.files[i].first > number })-1], s.entries[number]
-	s.buffer = slices.Grow(s.buffer[:0], int(at.bytes))[:at.bytes]
-	if _, err := f.records.ReadAt(s.buffer, at.offset); err != nil {
-		return fmt.Errorf("%s: reading an example again: %w", f.path, err)
+	p, i := s.find(number)
+	f := s.files[p.File]
+	records, decode := f.File, s.decoder.decode
+	if f.isParquet() {
+		records, decode = s.store.File, decodeRecord
 	}
-	if f.decode(s.buffer, e) != nil || s.check(e) != nil || min(len(e.ids), s.seq) != int(at.tokens) {
-		return fmt.Errorf("%s: has changed since the training began", f.path)
+	s.buffer = slices.Grow(s.buffer[:0], int(p.Bytes[i]))[:p.Bytes[i]]
+	if _, err := records.ReadAt(s.buffer, p.Offsets[i]); err != nil {
+		return fmt.Errorf("%s: reading an example again: %w", f.Name(), err)
 	}
-	return nil
+	if decode(s.buffer, e) == nil && e.check(s.vocab) == nil {
+		if tokens, targets := e.size(s.seq); tokens == s.lengths[number] && targets == p.Targets[i] {
+			return nil
+		}
+	}
+	return fmt.Errorf("%s: has changed since the training began", f.Name())
 }
 
 // Len is the number of examples.
-func (s *Set) Len() int64 { return int64(len(s.entries)) }
+func (s *Set) Len() int64 { return int64(len(s.lengths)) }
 
 // Digest sums up the ids and labels, whatever the form of their files.
 func (s *Set) Digest() uint64 { return s.digest }
@@ -221,7 +167,7 @@ func (s *Set) Digest() uint64 { return s.digest }
 func (s *Set) CommonFile(other *Set) string {
 	for _, f := range s.files {
 		if slices.ContainsFunc(other.files, func(g *file) bool { return os.SameFile(f.info, g.info) }) {
-			return f.path
+			return f.Name()
 		}
 	}
 	return ""
@@ -230,7 +176,10 @@ func (s *Set) CommonFile(other *Set) string {
 // Close releases the files.
 func (s *Set) Close() (err error) {
 	for _, f := range s.files {
-		err = errors.Join(err, f.records.Close())
+		err = errors.Join(err, f.Close())
+	}
+	if s.store != nil {
+		err = errors.Join(err, s.store.close())
 	}
 	return err
 }

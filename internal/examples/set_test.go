@@ -1,11 +1,14 @@
 package examples
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
+	"github.com/parquet-go/parquet-go"
 	"github.com/stretchr/testify/require"
 )
 
@@ -24,12 +27,13 @@ func open(t *testing.T, name string, seq int) *Set {
 
 // batchAt gives a batch's inputs, targets and positions.
 func batchAt(t *testing.T, s *Set, o Order, position int64) (b [3][]int32, next int64) {
-	for i := range b {
-		b[i] = make([]int32, o.Rows*s.seq)
+	var rows []int
+	for row := range o.Rows {
+		rows = append(rows, row)
 	}
-	next, err := s.Batch(o, position, b[0], b[1], b[2])
+	whole, err := s.Batch(o, position, rows)
 	require.NoError(t, err)
-	return b, next
+	return [3][]int32{whole.Inputs, whole.Targets, whole.Positions}, whole.Next
 }
 
 func TestExamplesArePackedWholeAndAnEpochEndsItsStep(t *testing.T) {
@@ -65,7 +69,7 @@ func TestEachShuffledEpochHasEveryExampleOnce(t *testing.T) {
 	var numbers []int
 	var position int64
 	for range s.Steps(order, 2) {
-		position = s.place(order, position, func(number, _ int) { numbers = append(numbers, number) })
+		position = s.place(order, position, func(number, _, _ int) { numbers = append(numbers, number) })
 	}
 	first, second := numbers[:s.Len()], numbers[s.Len():]
 	require.NotEqual(t, first, second)
@@ -89,10 +93,94 @@ func TestABadRowIsNamedByItsLine(t *testing.T) {
 
 func TestAFileThatChangesIsAnError(t *testing.T) {
 	path := fileHolding(t, "a.jsonl", `{"input_ids": [1, 2, 3]}`)
-	s, row := open(t, path, 4), make([]int32, 4)
+	s := open(t, path, 4)
 	require.NoError(t, os.WriteFile(path, []byte(`{"input_ids": [1,2,3,4]}`), 0o600))
-	_, err := s.Batch(Order{Rows: 1}, 0, row, row, row)
+	_, err := s.Batch(Order{Rows: 1}, 0, []int{0})
 	require.ErrorContains(t, err, "has changed")
+}
+
+func TestOnlyTheWantedRowsAreRead(t *testing.T) {
+	const spoilt = `{"input_ids": [1, 2, 3]}` + "\n"
+	rest := `{"input_ids": [4, 5], "labels": [4, -100]}` + "\n" + `{"input_ids": [6, 7]}` + "\n"
+	path := fileHolding(t, "a.jsonl", spoilt+rest)
+	s := open(t, path, 4)
+	require.NoError(t, os.WriteFile(path, []byte(strings.Repeat("?", len(spoilt))+rest), 0o600))
+	b, err := s.Batch(Order{Rows: 3}, 0, []int{1})
+	require.NoError(t, err)
+	require.Equal(t, Batch{[]int32{4, 5, 6, 7}, []int32{Ignored, Ignored, 7, Ignored}, []int32{0, 1, 0, 1}, 3, 3}, b)
+}
+
+// with changes one of the package's settings for a test.
+func with(t *testing.T, setting *int64, value int64) {
+	before := *setting
+	*setting = value
+	t.Cleanup(func() { *setting = before })
+}
+
+func TestItDoesNotMatterWherePartsEnd(t *testing.T) {
+	const lines = byteOrderMark + `{"input_ids": [1, 2]}` + "\r\n\n\n" + `{"input_ids": []}` + "\n" + `{"input_ids": [3, 4, 5]}`
+	good, bad := fileHolding(t, "a.jsonl", lines), fileHolding(t, "a.jsonl", lines+"\n[]\n[]")
+	whole := open(t, good, 8)
+	want, _ := batchAt(t, whole, Order{Rows: 1}, 0)
+	for size := range int64(len(lines)) {
+		with(t, &partBytes, size+1)
+		s := open(t, good, 8)
+		got, _ := batchAt(t, s, Order{Rows: 1}, 0)
+		require.Equal(t, []any{want, whole.Digest(), whole.Len()}, []any{got, s.Digest(), s.Len()})
+		_, err := Open(bad, 1000, 8)
+		require.ErrorContains(t, err, "line 6: ")
+	}
+}
+
+func TestTheDigestSeesOrderBordersAndLabels(t *testing.T) {
+	seen := map[uint64]bool{}
+	for _, lists := range []string{"[1, 2]|[3, 4]", "[3, 4]|[1, 2]", "[1, 2, 3]|[4]", "[2, 1]|[3, 4]", `[1, 2], "labels": [1, -100]|[3, 4]`} {
+		text := `{"input_ids": ` + strings.ReplaceAll(lists, "|", "}\n"+`{"input_ids": `) + "}"
+		seen[open(t, fileHolding(t, "a.jsonl", text), 8).Digest()] = true
+	}
+	require.Len(t, seen, 5)
+}
+
+func TestParquetInManyRowGroupsAndPages(t *testing.T) {
+	type row struct {
+		IDs    []int32 `parquet:"input_ids,list"`
+		Labels []int64 `parquet:"labels,list"`
+	}
+	var rows []row
+	var lines strings.Builder
+	for i := range 100 {
+		var r row
+		for j := range i % 9 {
+			r.IDs, r.Labels = append(r.IDs, int32(i+j)), append(r.Labels, []int64{Ignored, int64(j)}[j%2])
+		}
+		rows = append(rows, r)
+		lines.WriteString(strings.ReplaceAll(fmt.Sprintf(`{"input_ids":%v,"labels":%v}`+"\n", r.IDs, r.Labels), " ", ","))
+	}
+	path := filepath.Join(t.TempDir(), "a.parquet")
+	require.NoError(t, parquet.WriteFile(path, rows, parquet.MaxRowsPerRowGroup(30), parquet.PageBufferSize(64)))
+	want, _ := batchAt(t, open(t, fileHolding(t, "a.jsonl", lines.String()), 8), Order{Rows: 100}, 0)
+	got, _ := batchAt(t, open(t, path, 8), Order{Rows: 100}, 0)
+	require.Equal(t, want, got)
+	_, err := Open(path, 80, 8)
+	require.ErrorContains(t, err, "row 78: input_ids has 80")
+}
+
+func FuzzThePlainDecoderAgreesWithTheGeneralOne(f *testing.F) {
+	for _, line := range []string{
+		`{"input_ids": [1, 20], "labels": [-100, 20], "attention_mask": [1, 1]}`, `{"a":{"input_ids":[0]},"input_ids":[1,2],"b":"\",}","c":-1.5}`,
+		`{"input_ids": [1], "input_ids": [2], "completion_mask": []}`, `{"input_ids": [1,], "labels": null}`, `{"input_ids": [1],}`,
+	} {
+		f.Add(line)
+	}
+	f.Fuzz(func(t *testing.T, line string) {
+		var plain, general jsonDecoder
+		var got, want example
+		if plain.decodePlain([]byte(line), &got) {
+			require.NoError(t, general.decodeAny([]byte(line), &want))
+			require.Equal(t, want, got)
+			require.Equal(t, general.unusedMask == "", plain.unusedMask == "")
+		}
+	})
 }
 
 func FuzzOpen(f *testing.F) {
