@@ -159,6 +159,9 @@ func (s Search) problem() (*plan.Problem, error) {
 		HoldSchedule: s.HoldSchedule || recipe.Schedule != 0, HoldRecompute: s.HoldRecompute || o.Recompute != RecomputeAuto,
 		Progress: s.Progress,
 	}
+	if recipe.FP8 { // Nearly all the weights are the layers', which travel in 8 bits.
+		p.WeightBytes = 1
+	}
 	if p.Progress == nil {
 		p.Progress = func(string) {}
 	}

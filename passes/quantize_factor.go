@@ -163,6 +163,9 @@ func weightName(f *factor) (name string, context ir.Context, ok bool) {
 
 // localScale has a launch for each source, which raises the scale that the one before has found.
 func (q *quantizer) localScale(f *factor, context ir.Context) *ir.Value {
+	if scale := scaleFromNorm(f); scale != nil {
+		return scale
+	}
 	if q.least == nil {
 		q.least = q.add(ir.Context{Pos: context.Pos}, ir.Const, ir.ConstAttrs{Values: []float64{ir.LeastScale}}, ir.Type{DType: ir.F32})
 	}
@@ -182,6 +185,26 @@ func (q *quantizer) localScale(f *factor, context ir.Context) *ir.Value {
 		scale = q.add(context, ir.FindScale, ir.FindScaleAttrs{Format: f.format, Body: body.region()},
 			localType(f.value, nil).WithDType(ir.F32), body.operands...)
 	}
+	return scale
+}
+
+// scaleFromNorm has the norm, or the norm's gradient, that makes a factor find its scale on the way. It is nil for any other factor.
+func scaleFromNorm(f *factor) *ir.Value {
+	v := f.parts[0].value
+	n := v.Node
+	if n.Op != ir.Norm && n.Op != ir.NormGrad || len(f.parts) > 1 || v != n.Out[0] || n.Norm().ScaleFor != 0 {
+		return nil
+	}
+	switch attrs := n.Attrs.(type) {
+	case ir.NormAttrs:
+		attrs.ScaleFor = f.format
+		n.Attrs = attrs
+	case ir.NormGradAttrs:
+		attrs.ScaleFor = f.format
+		n.Attrs = attrs
+	}
+	scale := &ir.Value{Node: n, Type: localType(v, nil).WithDType(ir.F32)}
+	n.Out = append(slices.Clip(n.Out), scale)
 	return scale
 }
 

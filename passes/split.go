@@ -77,6 +77,8 @@ type splitter struct {
 	parts  map[*ir.Node][]*ir.Value // the gathered pieces of a matmul's rows
 }
 
+func isDenseProduct(n *ir.Node) bool { return n.Op == ir.MatMul || n.Op == ir.ScaledMatMul }
+
 // partners lists the matmuls that a collective could overlap with, and the length to be cut.
 func (s *splitter) partners(n *ir.Node) (matMuls []*ir.Node, length int64) {
 	if n.Op != ir.AllGather && n.Op != ir.ReduceScatter || len(n.In) != 1 || len(n.In[0].Local) != 2 || fixed(n) {
@@ -91,7 +93,7 @@ func (s *splitter) partners(n *ir.Node) (matMuls []*ir.Node, length int64) {
 			v = m.In[0]
 			continue
 		}
-		if m.Op != ir.MatMul || m.Accumulates() {
+		if !isDenseProduct(m) || m.Accumulates() {
 			break
 		}
 		matMuls = append(matMuls, m)
@@ -106,7 +108,7 @@ func (s *splitter) partners(n *ir.Node) (matMuls []*ir.Node, length int64) {
 // rowReaders lists the matmuls whose rows are those of a gather.
 func (s *splitter) rowReaders(gather *ir.Node) (matMuls []*ir.Node) {
 	for _, m := range s.users[gather.Out[0].ID] {
-		if m.Op == ir.MatMul && m.In[0] == gather.Out[0] && m.In[1] != m.In[0] && !m.Epilogue().Has(ir.AddTensor) && together(m, gather) {
+		if isDenseProduct(m) && m.In[0] == gather.Out[0] && m.In[1] != m.In[0] && !m.Epilogue().Has(ir.AddTensor) && together(m, gather) {
 			matMuls = append(matMuls, m)
 		}
 	}
@@ -203,12 +205,17 @@ func (s *splitter) splitScatter(e *editor, n *ir.Node) {
 	var columns func(v *ir.Value, i int64) *ir.Value
 	columns = func(v *ir.Value, i int64) *ir.Value {
 		m := unlabelled(v).Node
-		if m.Op != ir.MatMul || s.pieces[m] == 0 {
+		if !isDenseProduct(m) || s.pieces[m] == 0 {
 			return e.piece(n, v, 1, i, pieces)
 		}
-		in := []*ir.Value{m.In[0], e.piece(m, m.In[1], 1, i, pieces)}
+		var in []*ir.Value
+		if m.Op == ir.ScaledMatMul { // Its right factor is transposed, and the scales follow.
+			in = []*ir.Value{m.In[0], e.piece(m, m.In[1], 0, i, pieces), m.In[2], m.In[3]}
+		} else {
+			in = []*ir.Value{m.In[0], e.piece(m, m.In[1], 1, i, pieces)}
+		}
 		if m.Epilogue().Has(ir.AddBias) {
-			in = append(in, e.piece(m, m.In[2], 0, i, pieces))
+			in = append(in, e.piece(m, m.In[m.EpilogueOperand(ir.AddBias)], 0, i, pieces))
 		}
 		if m.Epilogue().Has(ir.AddTensor) {
 			in = append(in, columns(m.In[len(m.In)-1], i))

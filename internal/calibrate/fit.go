@@ -43,7 +43,7 @@ func KernelFigures(g *cost.GPU) []*float64 {
 	return []*float64{
 		&g.StepLatency, &g.KernelLatency, &g.ReductionLatency, &g.MatmulLatency, &g.AttentionLatency,
 		&g.StreamEfficiency, &g.ReductionEfficiency, &g.MemoryExposure,
-		&g.MatmulEfficiency, &g.MatmulRamp, &g.MatmulTail, &g.F32Efficiency,
+		&g.MatmulEfficiency, &g.MatmulRamp, &g.MatmulTail, &g.F32Efficiency, &g.FP8Speedup,
 		&g.AttentionEfficiency, &g.AttentionSoftmax, &g.AttentionRamp,
 		&g.AttentionGradEfficiency, &g.AttentionGradSoftmax, &g.AttentionGradRamp,
 		&g.MemoryPower, &g.ThrottleLoad, &g.Throttle, &g.Contention,

@@ -105,6 +105,15 @@ func KernelProbes() []Probe {
 			layers(2, 6144, 3072, 128, 1), besideCollective(layers(2, 6144, 3072, 128, 1))))
 }
 
+// FP8Probes join KernelProbes on a GPU that has 8-bit floats.
+func FP8Probes() []Probe {
+	return lasting(600*time.Millisecond, inFP8(layers(8, 2048, 2048, 64, 2)), inFP8(layers(5, 2048, 3584, 128, 1)))
+}
+
+func inFP8(p Probe) Probe {
+	return Probe{Name: p.Name + ", in fp8", step: func(t *tracer) { t.FP8(func() { p.step(t) }) }}
+}
+
 func lasting(d time.Duration, probes ...Probe) []Probe {
 	for i := range probes {
 		probes[i].Duration = d

@@ -21,7 +21,7 @@ func compiled(t *testing.T, p Probe) *lir.Plan {
 }
 
 func TestKernelProbesAreSmallAndTheirCollectiveIsHidden(t *testing.T) {
-	for _, p := range KernelProbes() {
+	for _, p := range append(KernelProbes(), FP8Probes()...) {
 		plan := compiled(t, p)
 		step := simulate.Plan(plan, compile.DefaultTarget())[0]
 		assert.Less(t, plan.Programs[0].ArenaBytes, int64(4<<30), p.Name)

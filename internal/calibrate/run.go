@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/kernels"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/lower"
 	"github.com/lockstep-ml/lockstep/runtime"
@@ -110,7 +111,11 @@ func (o *Options) timeKernels(ctx context.Context) (*Calibration, error) {
 	// The probe with a collective is sized for the default cluster.
 	usual := compile.DefaultTarget()
 	o.Backend, o.Cluster, o.Hardware = runtime.CUDA, nil, compile.Hardware{GPU: o.Hardware.GPU, GPUsPerNode: usual.GPUsPerNode, Network: usual.Network}
-	samples, err := o.timeAll(ctx, KernelProbes(), device.MemoryBytes/3)
+	probes := KernelProbes()
+	if kernels.Capability(device.Capability) >= kernels.Ada && f.profile.Capability() >= kernels.Ada {
+		probes, f.profile.FP8Speedup = append(probes, FP8Probes()...), cmp.Or(f.profile.FP8Speedup, cost.AssumedFP8Speedup)
+	}
+	samples, err := o.timeAll(ctx, probes, device.MemoryBytes/3)
 	if err != nil {
 		return nil, err
 	}

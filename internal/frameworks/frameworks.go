@@ -34,6 +34,8 @@ type Framework struct {
 // ByName has the frameworks by their names on the command line.
 var ByName = map[string]*Framework{"torchtitan": &torchtitan, "megatron": &megatron}
 
+const fp8Refusal = "its fp8 is neither priced nor spelled out here"
+
 // A Layout is a step of a model, with the sizes of its mesh at hand.
 type Layout struct {
 	nn.Step

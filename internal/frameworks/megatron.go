@@ -20,6 +20,8 @@ var megatron = Framework{
 func megatronRefuses(l Layout) string {
 	shardsSequence := l.tp > 1 && !l.Recipe.NoSequenceParallel
 	switch {
+	case l.Recipe.FP8:
+		return fp8Refusal
 	case l.cp > 1 && l.Seq%(2*l.cp) != 0:
 		return "the sequence length must divide by 2 × cp"
 	case shardsSequence && l.Seq%(l.cp*l.tp) != 0:

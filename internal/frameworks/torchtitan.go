@@ -31,6 +31,8 @@ func titanSchedule(l Layout) string {
 func titanRefuses(l Layout) string {
 	usesFSDP, splitsModel := l.fsdp*l.ep*l.cp > 1, l.tp*l.pp > 1
 	switch {
+	case l.Recipe.FP8:
+		return fp8Refusal
 	case l.Recipe.ReduceDType != graph.F32:
 		return "it reduces gradients in f32 only"
 	case l.tp > 1 && l.Recipe.NoSequenceParallel:

@@ -103,6 +103,18 @@ func (s *Signature) requireScales(first int) {
 	s.operand(first + 1)
 }
 
+// scaleOfResult adds the scale of the first result in an 8-bit format, unless that is 0. A scale has no partial form.
+func (s *Signature) scaleOfResult(format DType) {
+	if format == 0 {
+		return
+	}
+	s.require(format.IsFloat8() && Wide(s.results[0].dtype) == F32, "it finds a scale only for e4m3 or e5m2, and not from f64")
+	for _, f := range s.results[0].factors {
+		s.factors[f].fixed = true
+	}
+	s.result(F32)
+}
+
 // FindScaleAttrs are the attributes of FindScale. The body's operands are all of the node's, least included.
 type FindScaleAttrs struct {
 	attrs

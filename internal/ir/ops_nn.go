@@ -23,6 +23,8 @@ type NormAttrs struct {
 	attrs
 	Eps      float64 `text:"eps"`
 	Centered bool    `text:"centered"`
+	// ScaleFor, if set, adds a last result: what FindScale would give for the first, in this 8-bit format.
+	ScaleFor DType `text:"scale_for"`
 }
 
 // NormGradAttrs are the attributes of NormGrad.
@@ -58,9 +60,11 @@ func init() {
 				s.dirties(x...)
 			}
 			s.result(s.In[0].DType, x...)
+			s.scaleOfResult(s.Attrs.(NormAttrs).ScaleFor)
 		},
 		Grad: func(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
-			grads := b.ApplyAll(NormGrad, NormGradAttrs{NormAttrs: n.Norm()}, nil, n.In[0], n.In[1], dOut[0])[:len(n.In)]
+			attrs := NormGradAttrs{NormAttrs: NormAttrs{Eps: n.Norm().Eps, Centered: n.Norm().Centered}}
+			grads := b.ApplyAll(NormGrad, attrs, nil, n.In[0], n.In[1], b.orZeros(dOut[0], n.Out[0]))[:len(n.In)]
 			for i, g := range grads {
 				grads[i] = b.Cast(g, n.In[0].Type.DType)
 			}
@@ -75,6 +79,7 @@ func init() {
 			s.result(dtype, x...)
 			s.result(Wide(dtype), width)
 			s.result(Wide(dtype), width)
+			s.scaleOfResult(s.Attrs.(NormGradAttrs).ScaleFor)
 			s.epilogue(3)
 		}}
 

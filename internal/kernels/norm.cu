@@ -3,7 +3,8 @@
 // the same pass sums each block's share of the gradients of gain and bias.
 //
 // Parameters: T; V elements to a pack; WIDTH; LANES threads to a row, with ITEMS packs each; HELD, if
-// those fit in registers (else LANES is a whole block); CENTERED; ADDS a bias or an addend; GRADIENT.
+// those fit in registers (else LANES is a whole block); CENTERED; ADDS a bias or an addend; GRADIENT;
+// Format, the 8-bit float for which the first result's scale is found, or void.
 
 using W = Wide<T>;
 constexpr int THREADS = LANES < 256 ? 256 : LANES, ROWS = THREADS / LANES, KEPT = HELD ? ITEMS : 1;
@@ -37,8 +38,9 @@ INLINE W mean_of(const Row& x) {
 
 #if !GRADIENT
 
-KERNEL(THREADS) norm_rows(const T* xs, const T* gain, const T* bias, T* ys, i64 rows, f64 eps) {
+KERNEL(THREADS) norm_rows(const T* xs, const T* gain, const T* bias, T* ys, i64 rows, f64 eps, f32* y_scale) {
   await_previous_kernel();
+  ScaleSearch<Format> search(y_scale);
   const i64 row = thread_index<i64>() / LANES, start = min(row, rows - 1) * WIDTH;
   const Row x(xs + start);
   const W mean = mean_of(x);
@@ -49,8 +51,7 @@ KERNEL(THREADS) norm_rows(const T* xs, const T* gain, const T* bias, T* ys, i64 
   }
   across<LANES>(squares, Add());
   const W scale = rsqrt(squares[0] * SHARE + W(eps));
-  if (row >= rows) return;
-  EACH_ITEM(i) {
+  if (row < rows) EACH_ITEM(i) {
     const auto pack = x[i], g = load<V>(gain + column(i));
     W y[V];
     UNROLLED(j, V) y[j] = (pack[j] - mean) * scale * g[j];
@@ -59,7 +60,9 @@ KERNEL(THREADS) norm_rows(const T* xs, const T* gain, const T* bias, T* ys, i64 
       UNROLLED(j, V) y[j] += b[j];
     }
     store(ys + start + column(i), y);
+    search.see(y);
   }
+  search.finish<THREADS>();
 }
 
 #else
@@ -90,8 +93,9 @@ struct ColumnSums {
 
 // partials is [2, blocks, WIDTH]: the gain's, then the bias's.
 KERNEL(THREADS, 512 / THREADS) norm_grad(const T* xs, const T* gain, const T* dys, const T* addends, T* dxs, W* partials,
-                                         i64 rows, f64 eps) {
+                                         i64 rows, f64 eps, f32* dx_scale) {
   await_previous_kernel();
+  ScaleSearch<Format> search(dx_scale);
   ColumnSums d_gain(partials + i64(blockIdx.x) * WIDTH), d_bias(partials + i64(gridDim.x + blockIdx.x) * WIDTH);
   for (i64 first = i64(blockIdx.x) * ROWS; first < rows; first += i64(gridDim.x) * ROWS) {
     const i64 row = first + threadIdx.x / LANES, start = min(row, rows - 1) * WIDTH;
@@ -121,8 +125,10 @@ KERNEL(THREADS, 512 / THREADS) norm_grad(const T* xs, const T* gain, const T* dy
         d_bias.add(i, j, dyi[j]);
       }
       store(dxs + start + column(i), dx);
+      search.see(dx);
     }
   }
+  search.finish<THREADS>();
   d_gain.finish();
   d_bias.finish();
 }

@@ -31,27 +31,40 @@ func newNormShape(in *lir.Instr, adds bool) normShape {
 	items := ir.CeilDiv(width/pack, lanes)
 	s := normShape{rows: x.Elements() / width, width: width, threads: max(lanes, blockThreads)}
 	s.blocks = ir.CeilDiv(s.rows, s.threads/lanes)
-	s.source = specialize(normFile, "using T = %v; constexpr i64 WIDTH = %d; constexpr int V = %d, LANES = %d, ITEMS = %d;\n"+
+	format := "void"
+	if d := in.Node.Norm().ScaleFor; d != 0 {
+		format = d.String()
+	}
+	s.source = specialize(scaleFile+normFile, "using T = %v; using Format = %s; constexpr i64 WIDTH = %d; constexpr int V = %d, LANES = %d, ITEMS = %d;\n"+
 		"constexpr bool HELD = %t, CENTERED = %t, ADDS = %t;\n#define GRADIENT %d",
-		x.DType, width, pack, lanes, items, items <= normItems, in.Node.Norm().Centered, adds, flag(in.Node.Op == ir.NormGrad))
+		x.DType, format, width, pack, lanes, items, items <= normItems, in.Node.Norm().Centered, adds, flag(in.Node.Op == ir.NormGrad))
 	return s
 }
 
-func norm(in *lir.Instr, _ Target) []Launch {
+// leastScale starts the scale that a norm finds, if it finds one. That is its last result.
+func leastScale(in *lir.Instr, t Target) []Launch {
+	if in.Node.Norm().ScaleFor == 0 {
+		return nil
+	}
+	least := &ir.Region{Steps: []ir.Step{{Op: ir.Const, DType: ir.F32, Number: ir.LeastScale}}, Results: []int{0}}
+	return []Launch{mapRegion(least, nil, in.Out[len(in.Out)-1:], t)}
+}
+
+func norm(in *lir.Instr, t Target) []Launch {
 	s, bias := newNormShape(in, len(in.In) == 3), in.In[len(in.In)-1]
-	return []Launch{s.source.launch("norm_rows", s.blocks, s.threads,
-		in.In[0].Offset, in.In[1].Offset, bias.Offset, in.Out[0].Offset, s.rows, floatArg(in.Node.Norm().Eps))}
+	return append(leastScale(in, t), s.source.launch("norm_rows", s.blocks, s.threads,
+		in.In[0].Offset, in.In[1].Offset, bias.Offset, in.Out[0].Offset, s.rows, floatArg(in.Node.Norm().Eps), in.Out[len(in.Out)-1].Offset))
 }
 
 func normGrad(in *lir.Instr, t Target) []Launch {
 	s, addend := newNormShape(in, in.Node.Epilogue().Has(ir.AddTensor)), in.In[len(in.In)-1]
 	blocks := min(s.blocks, int64(t.Multiprocessors)*normLanes/s.threads, maxPartials)
 	rows := s.source.launch("norm_grad", blocks, s.threads, append(addresses(in.In[:3]),
-		addend.Offset, in.Out[0].Offset, in.Scratch.Offset, s.rows, floatArg(in.Node.Norm().Eps))...)
+		addend.Offset, in.Out[0].Offset, in.Scratch.Offset, s.rows, floatArg(in.Node.Norm().Eps), in.Out[len(in.Out)-1].Offset)...)
 	sums := s.source.launch("sum_partials", ir.CeilDiv(s.width, warpThreads), warpThreads*warpThreads,
 		in.Scratch.Offset, in.Out[1].Offset, in.Out[2].Offset, blocks)
 	sums.Grid[1] = 2
-	return []Launch{rows, sums}
+	return append(leastScale(in, t), rows, sums)
 }
 
 // normGradWorkspace holds the partial gradients of the gain and the bias.

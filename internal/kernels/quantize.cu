@@ -52,11 +52,11 @@ template <class Fetch, class Compute, class Use> INLINE void each_run(Place tile
 
 // The tiles go backwards. The kernel before has left the operands' end in the cache, and this one leaves their start there.
 template <class T, class Fetch, class Compute> INLINE void find_scale_of_tile(f32* scale, Fetch fetch, Compute compute) {
-  u32 largest = 0;
+  ScaleSearch<T> search(scale);
   each_run(tile_at(gridDim.x - 1 - blockIdx.x), fetch, compute, [&](int, int, Place, const f32 (&results)[RESULTS][RUN]) {
-    UNROLLED(r, RESULTS) UNROLLED(j, RUN) largest = max(largest, magnitude_bits(results[r][j]));
+    UNROLLED(r, RESULTS) search.see(results[r]);
   });
-  raise_scale<T, 256>(scale, largest);
+  search.template finish<256>();
 }
 
 // A Result is stored in lines of LENGTH bytes. SLOT is its place among the transposed results, or -1.

@@ -49,6 +49,14 @@ func fp8Examples() []example {
 			b.outputs(append(b.bothWays(all, b.Scalar(ir.F32, 1)), b.Cast(all, ir.E4M3), b.Cast(b.Cast(all, ir.E5M2), ir.F32))...)
 		}, "extremes in 8 bits"),
 		single(func(b *tracer) {
+			for _, width := range []int64{100, 4096} {
+				x, gain := b.input(ir.BF16, 1001, width), b.input(ir.BF16, width)
+				gradient := ir.NormGradAttrs{NormAttrs: ir.NormAttrs{Eps: 1e-5, ScaleFor: ir.E5M2}}
+				b.outputs(b.ApplyAll(ir.Norm, ir.NormAttrs{Eps: 1e-5, ScaleFor: ir.E4M3}, nil, x, gain)...)
+				b.outputs(b.ApplyAll(ir.NormGrad, gradient, nil, x, gain, b.input(ir.BF16, 1001, width))...)
+			}
+		}, "norms that find a scale for 8 bits"),
+		single(func(b *tracer) {
 			ends := b.Declare(ir.Const, ir.ConstAttrs{Values: []float64{70, 70, 333}}, ir.Type{DType: ir.I32, Shape: []int64{3}})
 			for _, rows := range []ir.DType{ir.E4M3, ir.E5M2} {
 				b.outputs(b.op(ir.GroupedMatMul, b.input(rows, 400, 272), b.input(ir.E4M3, 264, 3, 272), ends, b.input(ir.F32), b.input(ir.F32)))

@@ -20,6 +20,13 @@ func norm(l *launch, w *workspace) {
 		}
 		writeRow(l.out[0], i, row)
 	}
+	scaleOfNorm(l, w)
+}
+
+func scaleOfNorm(l *launch, w *workspace) {
+	if format := l.Norm().ScaleFor; format != 0 {
+		writeScale(l.out[len(l.out)-1], ir.LeastScale, l.out[:1], format, w)
+	}
 }
 
 // normGrad uses that, for the normalized row n and its gradient g, dx is scale × (g - n × mean(g × n)),
@@ -51,6 +58,7 @@ func normGrad(l *launch, w *workspace) {
 	}
 	writeRow(l.out[1], 0, dGain)
 	writeRow(l.out[2], 0, dBias)
+	scaleOfNorm(l, w)
 }
 
 // normalize brings a row to unit mean square, and returns the factor that did it.

@@ -24,19 +24,19 @@ func findScale(l *launch) kernel {
 		results[i] = newTensor(ir.F32, shape)
 	}
 	measure := func(l *launch, w *workspace) {
-		largest := 0.0
-		for _, result := range results {
-			for _, x := range readAll[float32](w, result) {
-				largest = max(largest, math.Abs(float64(x)))
-			}
-		}
-		raiseScale(l.out[0], readAll[float64](w, l.in[0])[0], largest, l.Attrs.(ir.FindScaleAttrs).Format)
+		writeScale(l.out[0], readAll[float64](w, l.in[0])[0], results, l.Attrs.(ir.FindScaleAttrs).Format, w)
 	}
 	return inTurn(mapRegion(l.Region(), stretchedTo(shape, l.in), results), plain(measure)(l))
 }
 
-// raiseScale writes the smallest power of two at which the largest magnitude fits the format, or least if that is more.
-func raiseScale(scale tensor, least, largest float64, format ir.DType) {
+// writeScale writes the smallest power of two at which the tensors fit the format, or least if that is more.
+func writeScale(scale tensor, least float64, tensors []tensor, format ir.DType, w *workspace) {
+	largest := 0.0
+	for _, t := range tensors {
+		for _, x := range readAll[float32](w, t) {
+			largest = max(largest, math.Abs(float64(x)))
+		}
+	}
 	needed := math.Inf(1)
 	if largest < math.Inf(1) {
 		needed = math.Exp2(math.Ceil(math.Log2(largest / format.Largest())))
