@@ -2,6 +2,9 @@ package nn_test
 
 import (
 	"fmt"
+	"maps"
+	"math"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -9,6 +12,7 @@ import (
 
 	"github.com/lockstep-ml/lockstep"
 	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/internal/tokens"
 	"github.com/lockstep-ml/lockstep/nn"
 )
@@ -21,8 +25,39 @@ func (s setup) inFP8() setup {
 // Widths that are multiples of 8 let the projections merge.
 var evenLlama = config{"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "num_attention_heads": 8, "initializer_range": 0.1}
 
+// firstStep gives the loss, and the gradient of each matrix as AdamW's first moment holds it.
+func firstStep(t *testing.T, model *nn.Model, s setup) (loss float64, gradients map[string][]float32) {
+	program, shape := s.compile(t, model, 12, 4)
+	r := startProgram(t, model, program, shape)
+	loss, gradients = r.train(tokens.Random(int64(model.Vocabulary()), 1), 1).Loss[0], map[string][]float32{}
+	states := map[string]lir.Tensor{}
+	for _, stage := range lir.Deref(lir.PlanRef(*program.Lowered())).Programs {
+		maps.Copy(states, stage.States())
+	}
+	for name, state := range states {
+		if strings.HasPrefix(name, "adamw.mean.") && len(state.Type.Shape) > 1 {
+			mean, err := r.weight(name)
+			require.NoError(t, err)
+			gradients[name] = mean.Float32s()
+		}
+	}
+	require.NotEmpty(t, gradients)
+	return loss, gradients
+}
+
+// furthest is the largest distance between two tensors of one name, relative to the length of the first.
+func furthest(want, got map[string][]float32) (most float64) {
+	for name, values := range want {
+		var distance, length float64
+		for i, x := range values {
+			distance, length = math.Hypot(distance, float64(got[name][i]-x)), math.Hypot(length, float64(x))
+		}
+		most = max(most, distance/length)
+	}
+	return most
+}
+
 func TestFP8FollowsOneRankOnEveryMesh(t *testing.T) {
-	const batch, seq, steps = 12, 4, 2
 	forced := lockstep.Options{ForcePasses: lockstep.Passes(), Recompute: lockstep.RecomputeFull}
 	dense := []setup{
 		{options: lockstep.Options{DisablePasses: []string{"cse", "fuse", "merge-matmul"}}},
@@ -46,15 +81,16 @@ func TestFP8FollowsOneRankOnEveryMesh(t *testing.T) {
 		"gpt2":    {modelOf(t, smallGPT2), dense},
 		"mixtral": {modelOf(t, smallLlama, evenLlama, mixtral), experts},
 	} {
-		data := tokens.Random(int64(c.model.Vocabulary()), 1)
-		wide := setup{recipe: nn.Recipe{DType: graph.BF16}}.start(t, c.model, batch, seq).train(data, steps)
-		want := setup{}.inFP8().start(t, c.model, batch, seq).train(data, steps)
-		require.NotEqual(t, wide, want, name)
-		requireFollows(t, wide, want, 0.08)
+		wideLoss, wide := firstStep(t, c.model, setup{recipe: nn.Recipe{DType: graph.BF16}})
+		wantLoss, want := firstStep(t, c.model, setup{}.inFP8())
+		assert.InEpsilon(t, wideLoss, wantLoss, 0.005, name)
+		assert.InDelta(t, 0.14, furthest(wide, want), 0.12, "%s is rounded, and near bf16", name)
 		for _, s := range c.setups {
 			t.Run(fmt.Sprintf("%s %s micro-batch %d", name, s.mesh, s.microBatch), func(t *testing.T) {
-				got := s.inFP8().start(t, c.model, batch, seq).train(data, steps)
-				requireFollows(t, want, got, 0.04)
+				loss, got := firstStep(t, c.model, s.inFP8())
+				assert.InEpsilon(t, wantLoss, loss, 0.002)
+				// Sums in another order round to other 8-bit numbers. A scale that is off by one power of two would give 0.5.
+				assert.Less(t, furthest(want, got), 0.2)
 			})
 		}
 	}
