@@ -16,9 +16,9 @@ type Net struct {
 	// microBatches is 0 until training or evaluation begins, and ended is set once their passes are traced.
 	microBatches int
 	ended        bool
-	// training is set while the loss of a training step is traced, and trained from then on.
-	training, trained bool
-	balancesRouters   bool
+	// training is set while the loss of a training step is traced.
+	training        bool
+	balancesRouters bool
 	// frozen, unless nil, picks the parameters that do not train. They are not in params.
 	frozen func(name string) bool
 	// downs has the adapters' A matrices, which layers that are stored as one tensor share.

@@ -108,6 +108,7 @@ func TestMistakesInTrainingAreReportedAtTheCallersLine(t *testing.T) {
 	for want, mistake := range map[string]func(n *nn.Net, l loss){
 		"the loss must be":     func(n *nn.Net, l loss) { n.Train(1, func(i graph.Value) graph.Value { return l(i).Expand(2) }) },
 		"the count 0":          func(n *nn.Net, l loss) { n.Train(0, l) },
+		"evaluated once":       func(n *nn.Net, l loss) { n.Train(1, l); n.Evaluate(1, l) },
 		"trained once":         func(n *nn.Net, l loss) { n.Train(1, l); n.Train(1, l) },
 		"used before training": func(n *nn.Net, l loss) { l(graph.Value{}); n.Train(1, l) },
 	} {

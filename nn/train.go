@@ -59,14 +59,11 @@ func (n *Net) requireOneStage(otherwise string) {
 
 // beginTraining refuses a use of a parameter that the gradient would take for a constant.
 func (n *Net) beginTraining(microBatches int) {
-	if n.trained {
-		n.b.Fail("a Net is trained once in a step; add the losses in one call")
-	}
 	if n.RouterBiasRate > 0 && !n.balancesRouters {
 		n.b.Fail("a router bias rate balances routers that have a choice bias, as DeepSeek-V3's do, and the model has none")
 	}
 	n.beginPasses(microBatches)
-	n.training, n.trained = true, true
+	n.training = true
 	for _, p := range n.params {
 		if len(p.uses) > 0 {
 			n.b.Fail("parameter %q is used before training begins, where it gets no gradient; apply layers inside the loss", p.name)
@@ -76,8 +73,8 @@ func (n *Net) beginTraining(microBatches int) {
 
 // beginPasses starts training or evaluation.
 func (n *Net) beginPasses(microBatches int) {
-	if n.microBatches != 0 && len(n.tallies) > 0 {
-		n.b.Fail("a Net with tallies or metrics is trained or evaluated once in a step")
+	if n.microBatches != 0 {
+		n.b.Fail("a Net is trained once or evaluated once in a step; add the losses in one call, and trace an evaluation as a job of its own")
 	}
 	if owners, _ := n.takeTerms(); len(owners) > 0 {
 		n.b.Fail("a tally or a metric is added to before training or evaluation begins; add to it inside the loss")
