@@ -9,8 +9,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/lockstep-ml/lockstep/fake/check"
 	"github.com/lockstep-ml/lockstep/internal/captured"
+	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/textfile"
 	"github.com/lockstep-ml/lockstep/internal/torchcost"
 )
@@ -90,7 +90,7 @@ func (c *Capture) Check() (Proof, error) {
 }
 
 func asCheckError(err error) error {
-	if report, ok := errors.AsType[*check.Report](err); ok {
+	if report, ok := errors.AsType[*fault.Report](err); ok {
 		return &CheckError{Ranks: report.Ranks, Report: report.Error()}
 	}
 	return err

@@ -5,13 +5,13 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/internal/pricing"
 	"github.com/lockstep-ml/lockstep/lower"
 	"github.com/lockstep-ml/lockstep/runtime"
 
 	"github.com/lockstep-ml/lockstep/cost"
-	"github.com/lockstep-ml/lockstep/fake/check"
 	"github.com/lockstep-ml/lockstep/graph"
 	"github.com/lockstep-ml/lockstep/internal/compile"
 	"github.com/lockstep-ml/lockstep/internal/ir"
@@ -123,7 +123,7 @@ func Compile(job *graph.Job, o Options) (*Program, error) {
 		Target: target, MemoryLimit: o.MemoryLimit, Recompute: recomputeModes[o.Recompute], Auto: o.Recompute == RecomputeAuto,
 		Disable: o.DisablePasses, Force: o.ForcePasses,
 	})
-	if report, ok := errors.AsType[*check.Report](err); ok {
+	if report, ok := errors.AsType[*fault.Report](err); ok {
 		return nil, &CheckError{Ranks: report.Ranks, Report: report.Error()}
 	} else if err != nil {
 		return nil, err

@@ -6,6 +6,7 @@ import (
 	"github.com/lockstep-ml/lockstep/fake/simulate"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 )
 
 // An Estimate is a simulated step; docs/costs.md gives the model and its limits.
@@ -120,7 +121,7 @@ func (p *Program) Estimate() Estimate {
 		e.Assumes = append(e.Assumes,
 			"routing is balanced, so every rank's experts get as many rows as it sends; exchanges are priced with their padding")
 	}
-	var slowest simulate.Step
+	var slowest perf.Step
 	var flops float64
 	steps := simulate.Plan(p.result.Plan, p.target)
 	for i, ranks := range job.Ranks() {

@@ -3,6 +3,8 @@ package cost
 import (
 	"fmt"
 	"math/bits"
+
+	"github.com/lockstep-ml/lockstep/internal/perf"
 )
 
 // Collective is a kind of communication among the ranks of a group.
@@ -86,7 +88,7 @@ func (t Target) CollectiveSeconds(kind Collective, bytes int64, p Placement) flo
 	return t.GPU.LaunchLatency + proxyStartHops*g.networkHop + best
 }
 
-// GroupedSeconds is the duration of several collectives of one kind issued on
+// groupedSeconds is the duration of several collectives of one kind issued on
 // one communicator between ncclGroupStart and ncclGroupEnd; bytes is their sum.
 //
 // NCCL's manual (Group Calls) says that they share one launch. The rest is
@@ -94,18 +96,15 @@ func (t Target) CollectiveSeconds(kind Collective, bytes int64, p Placement) flo
 // operand follows one hop behind the last. NCCL's tuner is more cautious and
 // counts a ring's latency once for each operand, so this is optimistic for many
 // small operands on a long ring.
-func (t Target) GroupedSeconds(kind Collective, bytes int64, operands int, p Placement) float64 {
+func (t Target) groupedSeconds(kind Collective, bytes int64, operands int, p Placement) float64 {
 	if operands <= 0 || p.Ranks <= 1 {
 		return 0
 	}
 	return t.CollectiveSeconds(kind, bytes, p) + float64(operands-1)*t.GPU.LinkLatency
 }
 
-// A Use is how long a collective keeps a rank's link within the node, and its network card, busy.
-type Use struct{ Link, Card float64 }
-
 // use takes the traffic of the direct algorithm; a tree's is much the same.
-func (t *Target) use(kind Collective, bytes int64, p Placement) (u Use) {
+func (t *Target) use(kind Collective, bytes int64, p Placement) (u perf.Use) {
 	if p.Ranks <= 1 {
 		return u
 	}

@@ -90,8 +90,8 @@ func TestGroupingCostsBetweenOneCallAndSeparateCalls(t *testing.T) {
 		const operands = 12
 		whole := c
 		whole.bytes *= operands
-		grouped := c.target.GroupedSeconds(c.kind, whole.bytes, operands, c.place)
-		return c.target.GroupedSeconds(c.kind, c.bytes, 1, c.place) == c.seconds() &&
+		grouped := c.target.groupedSeconds(c.kind, whole.bytes, operands, c.place)
+		return c.target.groupedSeconds(c.kind, c.bytes, 1, c.place) == c.seconds() &&
 			whole.seconds() < grouped && grouped < operands*c.seconds()
 	})
 }
@@ -100,7 +100,7 @@ func TestOneRankCostsNothing(t *testing.T) {
 	alone := Placement{Ranks: 1, Nodes: 1}
 	for kind := AllReduce; kind <= SendRecv; kind++ {
 		assert.Zero(t, h100Cluster.CollectiveSeconds(kind, 1<<30, alone), kind)
-		assert.Zero(t, h100Cluster.GroupedSeconds(kind, 1<<30, 4, alone), kind)
+		assert.Zero(t, h100Cluster.groupedSeconds(kind, 1<<30, 4, alone), kind)
 	}
 }
 
@@ -122,7 +122,7 @@ func TestLatencyIsLinearForRingsAndLogarithmicForTrees(t *testing.T) {
 
 func TestPricingDoesNotAllocate(t *testing.T) {
 	assert.Zero(t, testing.AllocsPerRun(10, func() {
-		h100Cluster.GroupedSeconds(AllReduce, 1<<24, 3, Placement{Ranks: 64, Nodes: 8})
+		h100Cluster.groupedSeconds(AllReduce, 1<<24, 3, Placement{Ranks: 64, Nodes: 8})
 	}))
 }
 

@@ -7,9 +7,11 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/kernels"
 	"github.com/lockstep-ml/lockstep/internal/lir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 )
 
-// A Pricer prices the nodes of one rank's program.
+// A Pricer prices the nodes of one rank's program, for the compiler. From another program, call Target.OpSeconds
+// and Target.CollectiveSeconds.
 type Pricer struct {
 	Target
 	rank      int
@@ -67,23 +69,17 @@ func (p *Pricer) InstrSeconds(in *lir.Instr) float64 {
 // Resized is the duration of a collective like n, had it the given volume and number of operands.
 func (p *Pricer) Resized(n *ir.Node, bytes int64, operands int) float64 {
 	kind, placement := p.locate(n)
-	return p.GroupedSeconds(kind, bytes, operands, placement)
+	return p.groupedSeconds(kind, bytes, operands, placement)
 }
 
 // Shares is the part of a collective's seconds for which it keeps the link and the card busy.
-func (p *Pricer) Shares(n *ir.Node, seconds float64) Use {
+func (p *Pricer) Shares(n *ir.Node, seconds float64) perf.Use {
 	if seconds == 0 {
-		return Use{}
+		return perf.Use{}
 	}
 	kind, placement := p.locate(n)
 	u := p.use(kind, n.Volume(), placement)
-	return Use{Link: min(u.Link/seconds, 1), Card: min(u.Card/seconds, 1)}
-}
-
-// Stretch is how many times longer a collective with these Shares takes, given the sum of those of
-// all that run. Only its own share of the time waits for an oversubscribed link or card.
-func (u Use) Stretch(demand Use) float64 {
-	return 1 + max(u.Link*(demand.Link-1), u.Card*(demand.Card-1), 0)
+	return perf.Use{Link: min(u.Link/seconds, 1), Card: min(u.Card/seconds, 1)}
 }
 
 func (p *Pricer) locate(n *ir.Node) (Collective, Placement) {

@@ -35,15 +35,15 @@ type Communicator struct {
 
 // Reserve is the part of GPU.MemoryBytes that the driver, CUDA and NCCL take from a rank.
 func (t Target) Reserve(communicators ...Communicator) int64 {
-	bytes := int64(ContextReserve + codeBytes)
+	bytes := t.ContextReserve() + codeBytes
 	for _, c := range communicators {
 		bytes += t.GPU.communicatorBytes(c)
 	}
 	return bytes
 }
 
-// ContextReserve is the part of Target.Reserve that is already gone when a new context reports its free memory.
-const ContextReserve = driverBytes + contextBytes
+// ContextReserve is the part of Reserve that is already gone when a new context reports its free memory.
+func (Target) ContextReserve() int64 { return driverBytes + contextBytes }
 
 func (g *GPU) communicatorBytes(c Communicator) int64 {
 	if c.Ranks <= 1 {

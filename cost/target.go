@@ -1,7 +1,11 @@
 // Package cost prices work on a cluster of GPUs, in seconds.
 package cost
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/perf"
+)
 
 // Target is a cluster of identical nodes.
 type Target struct {
@@ -9,8 +13,8 @@ type Target struct {
 	GPUsPerNode int
 	// Network is the line rate between nodes, in bytes a second for each GPU.
 	Network float64
-	// Framework, unless nil, runs the model in place of Lockstep's own kernels.
-	Framework Framework
+	// Framework, unless nil, runs the model in place of Lockstep's own kernels. lockstep.Options.Kernels sets it.
+	Framework perf.Framework
 }
 
 // Placement says how many ranks a group has and over how many nodes they are

@@ -6,26 +6,21 @@ import (
 	"context"
 	"errors"
 
+	"github.com/lockstep-ml/lockstep/internal/backend"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 )
 
 // ErrNoData is the error of reading a tensor.
 var ErrNoData = errors.New("the fake backend holds no data: only dtypes, shapes and layouts are known")
 
-// A Rank is a backend.Rank that accepts every write and step, and does nothing.
-type Rank struct{}
+// NewRank makes a rank that accepts every write and step, and does nothing. It is for package runtime, whose
+// Fake backend it is.
+func NewRank() backend.Rank { return rank{} }
 
-// Write discards the data.
-func (Rank) Write(int64, []byte) error { return nil }
+type rank struct{}
 
-// Read returns ErrNoData.
-func (Rank) Read(int64, []byte) error { return ErrNoData }
-
-// Start has nothing to run.
-func (Rank) Start(ctx context.Context, _ []lir.Call) error { return context.Cause(ctx) }
-
-// Wait has nothing to wait for.
-func (Rank) Wait(ctx context.Context) error { return context.Cause(ctx) }
-
-// Close has nothing to release.
-func (Rank) Close() error { return nil }
+func (rank) Write(int64, []byte) error                     { return nil }
+func (rank) Read(int64, []byte) error                      { return ErrNoData }
+func (rank) Start(ctx context.Context, _ []lir.Call) error { return context.Cause(ctx) }
+func (rank) Wait(ctx context.Context) error                { return context.Cause(ctx) }
+func (rank) Close() error                                  { return nil }

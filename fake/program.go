@@ -7,6 +7,7 @@ import (
 	"github.com/lockstep-ml/lockstep/cost"
 	"github.com/lockstep-ml/lockstep/fake/check"
 	"github.com/lockstep-ml/lockstep/fake/simulate"
+	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/lower"
 )
@@ -33,7 +34,7 @@ func Check(p *lower.Program) error {
 	if err == nil {
 		err = check.Plan(plan)
 	}
-	if report, ok := errors.AsType[*check.Report](err); ok {
+	if report, ok := errors.AsType[*fault.Report](err); ok {
 		return &Fault{Ranks: report.Ranks, Report: report.Error()}
 	}
 	return err

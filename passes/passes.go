@@ -22,6 +22,7 @@ import (
 )
 
 // A Config is all that passes know beyond the graph. They never look at the machine they run on.
+// It serves Run and Ladder, which take the compiler's own graph. From another program, call Apply.
 type Config struct {
 	Pricer    *cost.Pricer
 	Recompute Recompute

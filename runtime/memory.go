@@ -5,10 +5,8 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/lockstep-ml/lockstep/internal/pricing"
-
-	"github.com/lockstep-ml/lockstep/cost"
 	"github.com/lockstep-ml/lockstep/internal/cluster"
+	"github.com/lockstep-ml/lockstep/internal/pricing"
 	"github.com/lockstep-ml/lockstep/internal/units"
 	"github.com/lockstep-ml/lockstep/runtime/internal/cuda"
 )
@@ -27,7 +25,7 @@ type room struct {
 
 func (s *Session) room(o Options, free int64) room {
 	r := room{Free: free, Arena: s.plan.PeakBytes()}
-	r.Libraries = o.Target.Reserve() + pricing.CommunicatorBytes(s.plan.Job, o.Target) - cost.ContextReserve
+	r.Libraries = o.Target.Reserve() + pricing.CommunicatorBytes(s.plan.Job, o.Target) - o.Target.ContextReserve()
 	if o.ShareState != nil {
 		r.Arena, r.Held = s.plan.WorkingBytes(), o.ShareState.plan.PeakBytes()
 	}

@@ -57,7 +57,7 @@ func (s *Session) openRanks(ctx context.Context, o Options) (ranks map[int]backe
 	case o.Backend == Fake:
 		ranks = map[int]backend.Rank{}
 		for rank := range plan.Job.Mesh.Ranks() {
-			ranks[rank] = fake.Rank{}
+			ranks[rank] = fake.NewRank()
 		}
 		return ranks, nil
 	case o.Backend == Host && o.GPU.borrows():

@@ -3,6 +3,8 @@
 //
 // Each program is cut down to a script of its calls. Ranks that nothing tells apart are collapsed into
 // one actor, and the actors then play their scripts under the strict model, skipping ahead in repeats.
+//
+// The functions here take the compiler's own types. From another program, call fake.Check.
 package check
 
 import (
@@ -12,7 +14,7 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/lir"
 )
 
-// Job checks agreement and deadlock on the order of the graphs' nodes. A refusal is a *Report; any
+// Job checks agreement and deadlock on the order of the graphs' nodes. A refusal is a *fault.Report; any
 // other error says that the job is past the check's limits.
 func Job(job *ir.Job) error {
 	if err := jobWithin(job, maxSteps); err != nil {

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/lockstep-ml/lockstep/fake/check"
+	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
@@ -32,8 +33,8 @@ func jobOf(t require.TestingT, mesh string, programs ...string) *ir.Job {
 	return job
 }
 
-func reportOf(t *testing.T, err error) *check.Report {
-	var report *check.Report
+func reportOf(t *testing.T, err error) *fault.Report {
+	var report *fault.Report
 	require.ErrorAs(t, err, &report)
 	return report
 }
@@ -141,8 +142,8 @@ deadlock: rank 4 finishes its step without the matching call
   ranks 0-3,5 wait for rank 4 in all_reduce (sum) of 8 f32 on dp at p0.go:1`},
 	{"one trip too many", "dp=8192,tp=2", []string{
 		"0-16382", "repeat 1048575 {;" + sumDP + "}", "16383", "repeat 1048576 {;" + sumDP + "}"}, []int{16383}, `
-deadlock: rank 16383 makes a call, but ranks 1,3,5,7,9,11,... (8191 in all) finish their step without the matching call
-  rank 16383 waits for ranks 1,3,5,7,9,11,... (8191 in all) in all_reduce (sum) of 8 f32 on dp at p1.go:2`},
+deadlock: rank 16383 makes a call, but ranks 1,3,5,...,16381 (8191 in all) finish their step without the matching call
+  rank 16383 waits for ranks 1,3,5,...,16381 (8191 in all) in all_reduce (sum) of 8 f32 on dp at p1.go:2`},
 }
 
 func TestRefusals(t *testing.T) {

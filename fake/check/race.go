@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 )
 
@@ -90,7 +91,7 @@ func (r *raceCheck) use(s int) {
 	}
 }
 
-func (r *raceCheck) step(now tick) *Report {
+func (r *raceCheck) step(now tick) *fault.Report {
 	x := &r.block.Instrs[now-1]
 	own := r.streams[x.Stream]
 	own.clock[x.Stream] = now
@@ -118,7 +119,7 @@ func (r *raceCheck) step(now tick) *Report {
 
 // launch holds a launch to the latest conflicting one on each other stream. If that is ordered before it,
 // so are all the earlier ones.
-func (r *raceCheck) launch(now tick, own *stream) *Report {
+func (r *raceCheck) launch(now tick, own *stream) *fault.Report {
 	var buffer [8]access
 	for _, a := range appendAccesses(buffer[:0], &r.block.Instrs[now-1]) {
 		first, end := r.pieces.Next()
@@ -143,7 +144,7 @@ func (r *raceCheck) launch(now tick, own *stream) *Report {
 	return nil
 }
 
-func (r *raceCheck) raceReport(then tick, wrote bool, now tick, later access) *Report {
+func (r *raceCheck) raceReport(then tick, wrote bool, now tick, later access) *fault.Report {
 	candidates := appendAccesses(nil, &r.block.Instrs[then-1])
 	earlier := candidates[slices.IndexFunc(candidates, func(a access) bool {
 		return a.write == wrote && a.span.Offset < later.span.End() && later.span.Offset < a.span.End()
@@ -174,7 +175,7 @@ func (r *raceCheck) describe(at tick) string {
 	return fmt.Sprintf("instruction %d on stream %q: %s", at-1, r.plan.Programs[r.program].Streams[x.Stream], what)
 }
 
-func (r *raceCheck) report(fault string, lines ...string) *Report {
+func (r *raceCheck) report(what string, lines ...string) *fault.Report {
 	ranks := r.plan.Job.Ranks()[r.program]
-	return newReport(Race, ranks, fmt.Sprintf("%s, block %s: %s", rankNames(ranks), r.block.Name, fault), lines...)
+	return fault.New(fault.Race, ranks, fmt.Sprintf("%s, block %s: %s", fault.RankNames(ranks), r.block.Name, what), lines...)
 }

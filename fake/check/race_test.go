@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/lockstep-ml/lockstep/fake/check"
+	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 )
@@ -54,7 +55,7 @@ func forked(instrs ...lir.Instr) []lir.Instr {
 
 func TestRaceReport(t *testing.T) {
 	err := check.Plan(planOf(forked(launch(side, bytesAt(0, 64), bytesAt(256, 64)), launch(compute, nil, bytesAt(63, 2)))...))
-	assert.Equal(t, &check.Report{Kind: check.Race, Ranks: []int{0, 1}, Text: `ranks 0-1, block step: ` +
+	assert.Equal(t, &fault.Report{Kind: fault.Race, Ranks: []int{0, 1}, Text: `ranks 0-1, block step: ` +
 		`no event orders two launches that use the same memory
   instruction 3 on stream "side": not at s.go:1 reads bytes 0-63
   instruction 4 on stream "compute": not at s.go:0 writes bytes 63-64`}, err)
@@ -83,7 +84,7 @@ func TestStreamRules(t *testing.T) {
 		if err := check.Plan(planOf(c.instrs...)); c.fault == "" {
 			assert.NoError(t, err)
 		} else {
-			assert.Equal(t, check.Race, reportOf(t, err).Kind)
+			assert.Equal(t, fault.Race, reportOf(t, err).Kind)
 			assert.ErrorContains(t, err, c.fault)
 		}
 	}
@@ -145,12 +146,12 @@ func TestPlanChecksWhatIsLaunched(t *testing.T) {
 
 	p := plan.Programs[1]
 	p.Schedule[0].Times = 2
-	assert.Equal(t, check.Deadlock, reportOf(t, check.Plan(plan)).Kind)
+	assert.Equal(t, fault.Deadlock, reportOf(t, check.Plan(plan)).Kind)
 	p.Schedule, p.Init = nil, []lir.Call{{Times: 1}}
-	assert.Equal(t, check.Deadlock, reportOf(t, check.Plan(plan)).Kind)
+	assert.Equal(t, fault.Deadlock, reportOf(t, check.Plan(plan)).Kind)
 	p.Schedule, p.Init = p.Init, nil
 	p.Blocks[0].Instrs[0].In = bytesAt(0, 7)
-	assert.Equal(t, check.Disagreement, reportOf(t, check.Plan(plan)).Kind)
+	assert.Equal(t, fault.Disagreement, reportOf(t, check.Plan(plan)).Kind)
 }
 
 func TestTooManyStreams(t *testing.T) {

@@ -13,6 +13,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/lockstep-ml/lockstep/fake/check"
+	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
@@ -209,9 +210,9 @@ func TestJobAgreesWithAPlainExecutor(t *testing.T) {
 				require.NoError(t, job.WriteText(&text))
 				t.Fatalf("the executor disagrees with the verdict %v on\n%s", err, text.String())
 			}
-			if report, refused := errors.AsType[*check.Report](err); refused {
+			if report, refused := errors.AsType[*fault.Report](err); refused {
 				require.NotEmpty(t, report.Ranks)
-				outcomes[report.Kind.String()]++
+				outcomes[string(report.Kind)]++
 			} else {
 				require.NoError(t, err)
 				outcomes["accepted"]++

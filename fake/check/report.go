@@ -1,69 +1,16 @@
 package check
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
 
+	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
-// A Kind is a reason to refuse a job.
-type Kind uint8
-
-// The kinds.
-const (
-	Disagreement Kind = iota + 1
-	Deadlock
-	Race
-)
-
-var kindNames = map[Kind]string{Disagreement: "disagreement", Deadlock: "deadlock", Race: "race"}
-
-func (k Kind) String() string { return kindNames[k] }
-
-// A Report is the first fault that the check found.
-type Report struct {
-	Kind Kind
-	// Ranks are at fault, ascending: the odd ones, or all the parties where none is in the minority.
-	Ranks []int
-	// Text is a headline and a few indented lines.
-	Text string
-}
-
-func (r *Report) Error() string { return r.Kind.String() + ": " + r.Text }
-
-// These keep a report short whatever the size of the job.
-const (
-	maxLines = 5
-	maxItems = 4
-	maxRuns  = 6
-)
-
-func newReport(kind Kind, ranks []int, headline string, lines ...string) *Report {
-	return &Report{kind, ranks, strings.Join(append([]string{headline}, lines...), "\n  ")}
-}
-
-// rankNames is "rank 4" or "ranks 0-3,5".
-func rankNames(ranks []int) string {
-	if len(ranks) == 1 {
-		return fmt.Sprint("rank ", ranks[0])
-	}
-	runs := strings.SplitN(ir.FormatRanks(ranks), ",", maxRuns+1)
-	if len(runs) > maxRuns {
-		runs[maxRuns] = fmt.Sprintf("... (%d in all)", len(ranks))
-	}
-	return "ranks " + strings.Join(runs, ",")
-}
-
-// ranksThat names ranks, followed by the verb's form for one or for many.
-func ranksThat(ranks []int, one, many string) string {
-	if len(ranks) == 1 {
-		return rankNames(ranks) + " " + one
-	}
-	return rankNames(ranks) + " " + many
-}
+// maxItems keeps a report short whatever the size of a bucket.
+const maxItems = 4
 
 // listed joins the descriptions of count items, of which it shows a few from the given one.
 func listed(count, from int, describe func(i int) string) string {
@@ -112,57 +59,38 @@ func (c *call) describe(mesh ir.Mesh, rank, from int) string {
 		text += fmt.Sprint(" with root ", member(a.Group, rank, c.root))
 	}
 	if c.group.Listed() {
-		return located(text+" on "+rankNames(c.group.Ranks), c.node)
+		return located(text+" on "+fault.RankNames(c.group.Ranks), c.node)
 	}
 	return located(text+" on "+mesh.GroupName(c.group), c.node)
 }
 
-func outsiderReport(mesh ir.Mesh, c *call, outsiders []int) *Report {
-	return newReport(Disagreement, outsiders,
-		ranksThat(outsiders, "is not in the group that it calls", "are not in the group that they call")+" a collective on",
-		rankNames(outsiders)+": "+c.describe(mesh, outsiders[0], 0))
+func outsiderReport(mesh ir.Mesh, c *call, outsiders []int) *fault.Report {
+	return fault.New(fault.Disagreement, outsiders,
+		fault.RanksThat(outsiders, "is not in the group that it calls", "are not in the group that they call")+" a collective on",
+		fault.RankNames(outsiders)+": "+c.describe(mesh, outsiders[0], 0))
 }
 
-// A side is the members of a collective that agree with each other.
-type side struct {
-	call  *call
-	ranks []int
-}
+type side = fault.Side[*call]
 
 // disagreement reports on the collective that an actor was the last to arrive at.
-func (s *playback) disagreement(a *actor) *Report {
+func (s *playback) disagreement(a *actor) *fault.Report {
 	members := a.call.group.Members(a.rank)
 	var sides []*side
 	sideOf := map[*call]*side{}
 	for _, rank := range members {
 		c := s.actorOf[rank].call
 		if sideOf[c] == nil {
-			i := slices.IndexFunc(sides, func(other *side) bool { return other.call.agrees(c) })
+			i := slices.IndexFunc(sides, func(other *side) bool { return other.Call.agrees(c) })
 			if i < 0 {
-				i, sides = len(sides), append(sides, &side{call: c})
+				i, sides = len(sides), append(sides, &side{Call: c})
 			}
 			sideOf[c] = sides[i]
 		}
-		sideOf[c].ranks = append(sideOf[c].ranks, rank)
+		sideOf[c].Ranks = append(sideOf[c].Ranks, rank)
 	}
-	slices.SortStableFunc(sides, func(x, y *side) int { return cmp.Compare(len(x.ranks), len(y.ranks)) })
-	most := sides[len(sides)-1]
-	what, operand := difference(sides[0].call, most.call)
-
-	odd, headline := members, rankNames(members)+" differ in "+what
-	if len(sides[len(sides)-2].ranks) < len(most.ranks) {
-		odd = slices.DeleteFunc(slices.Clone(members), func(rank int) bool { return sideOf[s.actorOf[rank].call] == most })
-		headline = ranksThat(odd, "differs", "differ") + " from the rest of the group in " + what
-	}
-	var lines []string
-	for i, side := range sides {
-		if i < maxLines-2 || side == most || len(sides) <= maxLines {
-			lines = append(lines, rankNames(side.ranks)+": "+side.call.describe(s.mesh, side.ranks[0], operand))
-		} else if i == maxLines-2 {
-			lines = append(lines, fmt.Sprintf("... and %d more different calls", len(sides)-maxLines+1))
-		}
-	}
-	return newReport(Disagreement, odd, headline, lines...)
+	fault.SortSides(sides)
+	what, operand := difference(sides[0].Call, sides[len(sides)-1].Call)
+	return fault.Disagree(sides, what, func(one *side) string { return one.Call.describe(s.mesh, one.Ranks[0], operand) })
 }
 
 // difference names the first thing in which two collectives differ, and the operand from which to show them.
@@ -194,9 +122,9 @@ func bufferDifference(b, c buffer) string {
 	return "the dtype"
 }
 
-func (s *playback) transferDisagreement(sender, receiver int, sent, expected buffer) *Report {
+func (s *playback) transferDisagreement(sender, receiver int, sent, expected buffer) *fault.Report {
 	from, to := s.actorOf[sender].call.node, s.actorOf[receiver].call.node
-	return newReport(Disagreement, slices.Compact([]int{min(sender, receiver), max(sender, receiver)}),
+	return fault.New(fault.Disagreement, slices.Compact([]int{min(sender, receiver), max(sender, receiver)}),
 		"a send and its receive differ in "+bufferDifference(sent, expected),
 		located(fmt.Sprintf("rank %d: %s of %v to rank %d", sender, from.Op.Name, sent, receiver), from),
 		located(fmt.Sprintf("rank %d: %s of %v from rank %d", receiver, to.Op.Name, expected, sender), to))

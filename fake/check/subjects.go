@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
@@ -41,7 +42,7 @@ func checkSubjects(job *ir.Job) error {
 }
 
 // compare allows tensors that only one of the ranks computes: those are its own way to make its share.
-func (names naming) compare(job *ir.Job, axes ir.Axes, rank, other int) *Report {
+func (names naming) compare(job *ir.Job, axes ir.Axes, rank, other int) *fault.Report {
 	g, h := job.Programs[job.ProgramOf(rank)], job.Programs[job.ProgramOf(other)]
 	ours, theirs := collectivesOver(g, axes), collectivesOver(h, axes)
 	if len(ours) != len(theirs) || !slices.Equal(g.Repeats, h.Repeats) {
@@ -59,7 +60,7 @@ func (names naming) compare(job *ir.Job, axes ir.Axes, rank, other int) *Report 
 				what := describeSubject(g, g.Subjects[n])
 				return located(fmt.Sprintf("rank %d: %s on %s of %s, needed", rank, n.Op.Name, job.Mesh.AxesName(axes), what), n)
 			}
-			return newReport(Disagreement, []int{rank, other},
+			return fault.New(fault.Disagreement, []int{rank, other},
 				fmt.Sprintf("ranks %d and %d need two tensors in different orders, and would combine one with the other", rank, other),
 				side(rank, n, g), side(other, theirs[i], h), "reshard both before the ranks branch, or call the collectives by hand")
 		}

@@ -7,6 +7,7 @@ import (
 	"github.com/lockstep-ml/lockstep/cost"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 )
 
 // A launch is a kernel or a collective in a block.
@@ -16,7 +17,7 @@ type launch struct {
 	previous   int      // the launch before it on its stream, or -1
 	turn       int      // for a collective, the one launched before it, or -1
 	left       float64  // seconds, if it ran alone
-	use        cost.Use // as shares of its duration
+	use        perf.Use // as shares of its duration
 	stretch    float64  // how much longer it takes in its present company
 	start, end float64
 	started    bool
@@ -111,7 +112,7 @@ func (s *play) unfinished(launches []int) int {
 // advance moves to the moment when the next running launch ends.
 func (s *play) advance(running []*launch) {
 	var collectives int
-	var demand cost.Use
+	var demand perf.Use
 	for _, l := range running {
 		if l.instr.Kind == lir.Communicate {
 			collectives, demand.Link, demand.Card = collectives+1, demand.Link+l.use.Link, demand.Card+l.use.Card

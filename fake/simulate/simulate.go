@@ -1,67 +1,23 @@
 // Package simulate plays a plan on the cost model, stream by stream.
+//
+// The functions here take the compiler's own types. From another program, call fake.Simulate.
 package simulate
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/lockstep-ml/lockstep/cost"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 )
-
-// A Step is what one step takes on the ranks of one program.
-type Step struct {
-	// Seconds is the whole job's step. BubbleSeconds is the part of it in which these ranks wait for
-	// those of other programs, or have finished before them.
-	Seconds, BubbleSeconds float64
-	// CommSeconds sums the collectives' durations; ExposedSeconds is how long compute waits for them.
-	CommSeconds, ExposedSeconds float64
-	// Flops is the arithmetic of matmuls and attention, without what is recomputed.
-	Flops     float64
-	Traffic   []Traffic
-	Exposures []Exposure // the longest first
-	Fallbacks []Fallback
-}
-
-// Traffic sums the collectives of one kind on one group. A bucket counts once.
-type Traffic struct {
-	Op, Group    string
-	Count, Bytes int64
-}
-
-// An Exposure sums the waits for the collectives that one line causes in one stage.
-type Exposure struct {
-	Node    *ir.Node // the first of them
-	Group   string
-	Because string // why it is not hidden
-	Count   int64
-	Seconds float64
-	reasons []string // one line may insert collectives for many tensors
-}
-
-// shownReasons is how many different tensors an exposure names.
-const shownReasons = 3
-
-// Why says what the collectives do, as a clause.
-func (e *Exposure) Why() string {
-	if len(e.reasons) == 0 {
-		return "it is written by hand, or is the gradient of one that is"
-	}
-	text := "it " + strings.Join(e.reasons[:min(len(e.reasons), shownReasons)], "; ")
-	if more := len(e.reasons) - shownReasons; more > 0 {
-		text += fmt.Sprintf("; and does the like for %d more", more)
-	}
-	return text
-}
 
 // Plan plays one step, and returns each program's view of it. Each block is played once, as if its peers
 // were always ready; then the programs are played together, to find where they are not.
-func Plan(plan *lir.Plan, target cost.Target) []Step {
+func Plan(plan *lir.Plan, target cost.Target) []perf.Step {
 	count := len(plan.Programs)
-	steps, plays := make([]Step, count), make([][]*play, count)
+	steps, plays := make([]perf.Step, count), make([][]*play, count)
 	for i, ranks := range plan.Job.Ranks() {
 		steps[i], plays[i] = alone(plan.Programs[i], plan.Job.Mesh, target.Pricer(ranks[0]))
 	}
@@ -76,7 +32,7 @@ func Plan(plan *lir.Plan, target cost.Target) []Step {
 }
 
 // alone plays the step of a rank whose peers keep pace with it. It also returns the plays, by block.
-func alone(p *lir.Program, mesh ir.Mesh, pricer *cost.Pricer) (step Step, plays []*play) {
+func alone(p *lir.Program, mesh ir.Mesh, pricer *cost.Pricer) (step perf.Step, plays []*play) {
 	type cause struct {
 		pos, group, because string
 		op                  *ir.Op
@@ -104,11 +60,11 @@ func alone(p *lir.Program, mesh ir.Mesh, pricer *cost.Pricer) (step Step, plays 
 					step.Flops += times * n.Flops()
 				}
 				if pricer.Framework == nil {
-					step.countFallback(l.instr, pricer.GPU.Capability(), times*(l.end-l.start))
+					countFallback(&step, l.instr, pricer.GPU.Capability(), times*(l.end-l.start))
 				}
 				continue
 			}
-			step.count(n, mesh, count)
+			countTraffic(&step, n, mesh, count)
 			step.CommSeconds += times * (l.end - l.start)
 			if l.exposed == 0 {
 				continue
@@ -116,17 +72,17 @@ func alone(p *lir.Program, mesh ir.Mesh, pricer *cost.Pricer) (step Step, plays 
 			key := cause{n.Pos, groupName(n, mesh), play.whyExposed(i), n.Op, n.Phase}
 			if _, known := exposures[key]; !known {
 				exposures[key] = len(step.Exposures)
-				step.Exposures = append(step.Exposures, Exposure{Node: n, Group: key.group, Because: key.because})
+				step.Exposures = append(step.Exposures, perf.Exposure{Node: n, Group: key.group, Because: key.because})
 			}
 			e := &step.Exposures[exposures[key]]
 			e.Count, e.Seconds = e.Count+count, e.Seconds+times*l.exposed
-			if n.Why != "" && !slices.Contains(e.reasons, n.Why) {
-				e.reasons = append(e.reasons, n.Why)
+			if n.Why != "" && !slices.Contains(e.Reasons, n.Why) {
+				e.Reasons = append(e.Reasons, n.Why)
 			}
 			step.ExposedSeconds += times * l.exposed
 		}
 	}
-	slices.SortStableFunc(step.Exposures, func(a, b Exposure) int { return cmp.Compare(b.Seconds, a.Seconds) })
+	slices.SortStableFunc(step.Exposures, func(a, b perf.Exposure) int { return cmp.Compare(b.Seconds, a.Seconds) })
 	return step, plays
 }
 
@@ -159,11 +115,11 @@ func peerGroup(p ir.Peer, mesh ir.Mesh) string {
 	return mesh.GroupName(ir.Group{Ranks: []int{p.Offset}})
 }
 
-func (s *Step) count(n *ir.Node, mesh ir.Mesh, times int64) {
+func countTraffic(s *perf.Step, n *ir.Node, mesh ir.Mesh, times int64) {
 	add := func(op *ir.Op, group string, bytes int64) {
-		i := slices.IndexFunc(s.Traffic, func(t Traffic) bool { return t.Op == op.Name && t.Group == group })
+		i := slices.IndexFunc(s.Traffic, func(t perf.Traffic) bool { return t.Op == op.Name && t.Group == group })
 		if i < 0 {
-			i, s.Traffic = len(s.Traffic), append(s.Traffic, Traffic{Op: op.Name, Group: group})
+			i, s.Traffic = len(s.Traffic), append(s.Traffic, perf.Traffic{Op: op.Name, Group: group})
 		}
 		s.Traffic[i].Count += times
 		s.Traffic[i].Bytes += times * bytes

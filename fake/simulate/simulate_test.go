@@ -10,6 +10,7 @@ import (
 	"github.com/lockstep-ml/lockstep/fake/simulate"
 	"github.com/lockstep-ml/lockstep/internal/compile"
 	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 	"github.com/lockstep-ml/lockstep/passes"
 )
 
@@ -30,10 +31,10 @@ func steady() cost.Target {
 	return t
 }
 
-func play(t *testing.T, text string) simulate.Step { return playOn(t, target, text) }
+func play(t *testing.T, text string) perf.Step { return playOn(t, target, text) }
 
 // playOn simulates a program in the order written.
-func playOn(t *testing.T, target cost.Target, text string) simulate.Step {
+func playOn(t *testing.T, target cost.Target, text string) perf.Step {
 	t.Helper()
 	names := passes.Names()
 	job, err := ir.ParseJob("test", []byte("lockstep graph 1\nmesh dp=2,tp=2\n"+
@@ -111,13 +112,13 @@ func TestRepeatsMultiplyAndRecomputationIsNoUsefulWork(t *testing.T) {
 	step := play(t, "repeat 512 {\n%a = matmul %x %x\n%b = all_reduce %a group=tp\ncontext stage=recompute\n%c = matmul %x %x\n}")
 	require.InEpsilon(t, 512*(2*matMul(t)+reduce), step.Seconds, 1e-9)
 	require.Equal(t, 512*2.0*8192*8192*8192, step.Flops)
-	require.Equal(t, []simulate.Traffic{{Op: "all_reduce", Group: "tp", Count: 512, Bytes: 512 * bytes}}, step.Traffic)
+	require.Equal(t, []perf.Traffic{{Op: "all_reduce", Group: "tp", Count: 512, Bytes: 512 * bytes}}, step.Traffic)
 }
 
 func TestTrafficCountsTheLargerBuffer(t *testing.T) {
 	step := play(t, "%a = all_gather %x group=tp\n%b = reduce_scatter %x group=dp"+
 		"\n%c: bf16[8192, 8192] = exchange %x to=dp+1 from=dp+1")
-	require.Equal(t, []simulate.Traffic{
+	require.Equal(t, []perf.Traffic{
 		{Op: "all_gather", Group: "tp", Count: 1, Bytes: 2 * bytes}, {Op: "reduce_scatter", Group: "dp", Count: 1, Bytes: bytes},
 		{Op: "send", Group: "dp", Count: 1, Bytes: bytes}, {Op: "recv", Group: "dp", Count: 1, Bytes: bytes},
 	}, step.Traffic)

@@ -3,21 +3,8 @@ package simulate
 import (
 	"github.com/lockstep-ml/lockstep/cost"
 	"github.com/lockstep-ml/lockstep/internal/lir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 )
-
-// A Span is a launch, and when it runs in the step.
-type Span struct {
-	Instr      *lir.Instr
-	Start, End float64
-}
-
-// A Run is a block running Times times over, each Period seconds after the last. Spans are those of the first.
-type Run struct {
-	Program, Block int
-	Times          int64
-	Period         float64
-	Spans          []Span
-}
 
 // A watcher hears of the trips that an actor is about to put behind it. Their times are the actor's
 // if they were replayed, and otherwise those that the block had alone.
@@ -31,12 +18,12 @@ func (w watcher) saw(a *actor, block int, times int64, replayed bool) {
 
 // Timeline plays a step as Plan does, and shows visit the runs of each program's first rank, in that rank's
 // order. A Run's Spans serve only during the call. A transfer's span leaves out the wait for its peer.
-func Timeline(plan *lir.Plan, target cost.Target, visit func(Run)) {
+func Timeline(plan *lir.Plan, target cost.Target, visit func(perf.Run)) {
 	ranks, plays := plan.Job.Ranks(), make([][]*play, len(plan.Programs))
 	for i, p := range plan.Programs {
 		_, plays[i] = alone(p, plan.Job.Mesh, target.Pricer(ranks[i][0]))
 	}
-	var spans []Span
+	var spans []perf.Span
 	watch := func(a *actor, block int, times int64, replayed bool) {
 		program, p := plan.Job.ProgramOf(a.rank), a.plays[block]
 		if a.rank != ranks[program][0] {
@@ -48,9 +35,9 @@ func Timeline(plan *lir.Plan, target cost.Target, visit func(Run)) {
 			if replayed {
 				end = a.ends[i]
 			}
-			spans = append(spans, Span{l.instr, max(end-(l.end-l.start), 0), end})
+			spans = append(spans, perf.Span{Instr: l.instr, Start: max(end-(l.end-l.start), 0), End: end})
 		}
-		visit(Run{Program: program, Block: block, Times: times, Period: p.now, Spans: spans})
+		visit(perf.Run{Program: program, Block: block, Times: times, Period: p.now, Spans: spans})
 	}
 	if len(plays) > 1 {
 		together(plan, plays, target.GPU.StepLatency, watch)

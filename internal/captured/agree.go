@@ -1,11 +1,10 @@
 package captured
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 
-	"github.com/lockstep-ml/lockstep/fake/check"
+	"github.com/lockstep-ml/lockstep/internal/fault"
 )
 
 // agree refuses a meeting whose parties make different calls.
@@ -67,40 +66,20 @@ func (c *call) compared() []buffer {
 	return c.contribution()
 }
 
-// A side is the members of a collective that agree with each other.
-type side struct {
-	call  *call
-	ranks []int
-}
+type side = fault.Side[*call]
 
-func (m *meeting) disagreement() *check.Report {
+func (m *meeting) disagreement() *fault.Report {
 	var sides []*side
-	var all []int
 	for _, p := range m.parties {
 		c := p.task.call
-		i := slices.IndexFunc(sides, func(s *side) bool { return difference(s.call, c) == "" })
+		i := slices.IndexFunc(sides, func(s *side) bool { return difference(s.Call, c) == "" })
 		if i < 0 {
-			i, sides = len(sides), append(sides, &side{call: c})
+			i, sides = len(sides), append(sides, &side{Call: c})
 		}
-		sides[i].ranks, all = append(sides[i].ranks, c.rank.Number), append(all, c.rank.Number)
+		sides[i].Ranks = append(sides[i].Ranks, c.rank.Number)
 	}
-	slices.SortStableFunc(sides, func(a, b *side) int { return cmp.Compare(len(a.ranks), len(b.ranks)) })
-	most := sides[len(sides)-1]
-	what := difference(sides[0].call, most.call)
-	odd, headline := all, rankNames(all)+" differ in "+what
-	if len(sides[len(sides)-2].ranks) < len(most.ranks) {
-		odd = slices.DeleteFunc(all, func(rank int) bool { return slices.Contains(most.ranks, rank) })
-		headline = ranksThat(odd, "differs", "differ") + " from the rest of the group in " + what
-	}
-	var lines []string
-	for i, s := range sides {
-		if i < maxSides-1 || s == most {
-			lines = append(lines, fmt.Sprintf("%s: %v", rankNames(s.ranks), s.call))
-		} else if i == maxSides-1 {
-			lines = append(lines, fmt.Sprintf("... and %d more different calls", len(sides)-maxSides))
-		}
-	}
-	return newReport(check.Disagreement, odd, headline, lines...)
+	fault.SortSides(sides)
+	return fault.Disagree(sides, difference(sides[0].Call, sides[len(sides)-1].Call), func(s *side) string { return s.Call.String() })
 }
 
 func (m *meeting) splitsAgree() error {
@@ -135,9 +114,9 @@ func (m *meeting) transfersAgree() error {
 	return pairReport(from.task.call, to.task.call, "sends "+sent.String(), expected.String())
 }
 
-func pairReport(sender, receiver *call, sends, expects string) *check.Report {
+func pairReport(sender, receiver *call, sends, expects string) *fault.Report {
 	from, to := sender.rank.Number, receiver.rank.Number
-	return newReport(check.Disagreement, slices.Compact([]int{min(from, to), max(from, to)}),
+	return fault.New(fault.Disagreement, slices.Compact([]int{min(from, to), max(from, to)}),
 		fmt.Sprintf("rank %d %s, where rank %d expects %s", from, sends, to, expects),
 		fmt.Sprintf("rank %d: %v", from, sender), fmt.Sprintf("rank %d: %v", to, receiver))
 }

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/lockstep-ml/lockstep/fake/check"
+	"github.com/lockstep-ml/lockstep/internal/fault"
 )
 
 // A Proof says how far a check that found no fault reaches.
@@ -21,11 +21,11 @@ type Proof struct {
 	splitPairs bool
 }
 
-// Check looks for a disagreement, a deadlock or a race. A refusal is a *check.Report.
+// Check looks for a disagreement, a deadlock or a race. A refusal is a *fault.Report.
 func (j *Job) Check() (Proof, error) {
 	proof := Proof{Warnings: j.distinct(func(r *Rank) []string { return r.warnings })}
 	p, err := j.playOut(false)
-	if report, _ := errors.AsType[*check.Report](err); report != nil && report.Kind == check.Deadlock {
+	if report, _ := errors.AsType[*fault.Report](err); report != nil && report.Kind == fault.Deadlock {
 		// The job may count on an isend not holding up an irecv, which is often so.
 		if lenient, lenientErr := j.playOut(true); lenientErr == nil {
 			p, err, proof.splitPairs = lenient, nil, true
@@ -63,7 +63,7 @@ func (j *Job) playOut(splitPairs bool) (*play, error) {
 func (j *Job) notProved(unmatched []*call) []string {
 	var gaps []string
 	if len(j.Ranks) < j.World {
-		gaps = append(gaps, fmt.Sprintf("Of %d ranks, it saw only %s. The others are taken to match them.", j.World, rankNames(j.Numbers())))
+		gaps = append(gaps, fmt.Sprintf("Of %d ranks, it saw only %s. The others are taken to match them.", j.World, fault.RankNames(j.Numbers())))
 	}
 	if slices.ContainsFunc(j.Ranks, func(r *Rank) bool { return r.Ending.How == Cut }) {
 		gaps = append(gaps, fmt.Sprintf("The script was stopped after %d steps, so later evaluations and checkpoints were not seen.", j.Steps()))

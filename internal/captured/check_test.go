@@ -7,12 +7,12 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/lockstep-ml/lockstep/fake/check"
+	"github.com/lockstep-ml/lockstep/internal/fault"
 )
 
-func refusal(t require.TestingT, job *Job) *check.Report {
+func refusal(t require.TestingT, job *Job) *fault.Report {
 	_, err := job.Check()
-	var report *check.Report
+	var report *fault.Report
 	require.ErrorAs(t, err, &report)
 	return report
 }
@@ -47,8 +47,8 @@ func TestTwoGroupsInOppositeOrders(t *testing.T) {
 		})
 	}
 	require.Equal(t, 4, proofOf(t, job(func(*script, int) {})).Calls)
-	require.Equal(t, check.Deadlock, refusal(t, job((*script).wait)).Kind)
-	require.Equal(t, check.Deadlock, refusal(t, job((*script).sync)).Kind)
+	require.Equal(t, fault.Deadlock, refusal(t, job((*script).wait)).Kind)
+	require.Equal(t, fault.Deadlock, refusal(t, job((*script).sync)).Kind)
 }
 
 func TestASwapOfSingleTransfers(t *testing.T) {
@@ -82,7 +82,7 @@ func TestRacesNeedAWriteAndNoWait(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			if job := jobOf(t, 1, c.body); c.races {
-				require.Equal(t, check.Race, refusal(t, job).Kind)
+				require.Equal(t, fault.Race, refusal(t, job).Kind)
 			} else {
 				proofOf(t, job)
 			}
@@ -131,6 +131,6 @@ func TestGloballyOrderedCallsAreSoundUntilOneIsDropped(t *testing.T) {
 			})
 		}
 		require.Empty(t, proofOf(t, job(-1)).Warnings)
-		require.Equal(t, check.Deadlock, refusal(t, job(rapid.IntRange(0, len(sets)-1).Draw(t, "dropped"))).Kind)
+		require.Equal(t, fault.Deadlock, refusal(t, job(rapid.IntRange(0, len(sets)-1).Draw(t, "dropped"))).Kind)
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 )
 
@@ -375,5 +376,5 @@ func (j *Job) Failure() error {
 	if cause.Ending.Starved {
 		detail += "\nBefore that, it went on without a value that another rank should have sent, or that rank was not captured."
 	}
-	return fmt.Errorf("%s %s:\n%s", rankNames(alike), cause.Ending.How, detail)
+	return fmt.Errorf("%s %s:\n%s", fault.RankNames(alike), cause.Ending.How, detail)
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/cost"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 )
 
 // A play runs all captured ranks on one clock. A call starts when its captured peers have arrived, and
@@ -129,7 +130,7 @@ func (p *play) finish(t *task) {
 // share sets how much longer each running task takes in its present company.
 func (p *play) share(a *actor) {
 	var kernels, collectives int
-	var demand cost.Use
+	var demand perf.Use
 	for _, t := range a.running {
 		if t.lane.kind == streamLane {
 			kernels++

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sort"
 
-	"github.com/lockstep-ml/lockstep/fake/check"
+	"github.com/lockstep-ml/lockstep/internal/fault"
 )
 
 // A clock says, for each lane by its index, how many runs had been launched up to its last call that is
@@ -48,7 +48,7 @@ func (a access) conflicts(call access) bool {
 }
 
 // findRace looks for a use of a call's buffers that nothing orders after the call's end.
-func (a *actor) findRace() *check.Report {
+func (a *actor) findRace() *fault.Report {
 	clocks, inFlight := map[*task]clock{}, map[int][]access{}
 	for _, t := range a.tasks {
 		now := clocks[t.previous]
@@ -99,7 +99,7 @@ func (a *actor) accesses(t *task) (uses []access) {
 	return slices.DeleteFunc(uses, func(use access) bool { return use.Storage == onHost })
 }
 
-func raceReport(use, earlier access) *check.Report {
+func raceReport(use, earlier access) *fault.Report {
 	c := earlier.task.call
 	r := c.rank
 	x := &r.runs[use.task.run]
@@ -114,6 +114,6 @@ func raceReport(use, earlier access) *check.Report {
 		step := sort.Search(len(r.steps), func(i int) bool { return r.steps[i].runs > use.task.run })
 		user = r.ops[x.op].Name + r.where("", x.place, step)
 	}
-	return newReport(check.Race, []int{r.Number}, headline, "the call: "+c.String(), "the use: "+user,
+	return fault.New(fault.Race, []int{r.Number}, headline, "the call: "+c.String(), "the use: "+user,
 		"call wait() on the call's handle first, on the stream of the use")
 }

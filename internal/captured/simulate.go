@@ -6,8 +6,9 @@ import (
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/cost"
-	"github.com/lockstep-ml/lockstep/fake/simulate"
+	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 	"github.com/lockstep-ml/lockstep/internal/torchcost"
 )
 
@@ -32,7 +33,7 @@ type Step struct {
 	// ReserveBytes is what CUDA and NCCL take beside the peak.
 	ReserveBytes int64
 	Peak         Peak
-	Traffic      []simulate.Traffic
+	Traffic      []perf.Traffic
 	// These three are sorted, the longest first.
 	Exposures []Exposure
 	Classes   []Total
@@ -62,7 +63,7 @@ type Total struct {
 	Seconds float64
 }
 
-// Simulate checks the job, and then prices it. A refusal is a *check.Report.
+// Simulate checks the job, and then prices it. A refusal is a *fault.Report.
 func (j *Job) Simulate(target cost.Target) (*Simulation, error) {
 	proof, err := j.Check()
 	if err != nil {
@@ -100,7 +101,7 @@ func (j *Job) assumptions() (clauses []string) {
 		clauses = append(clauses, "a step is one backward pass, since the script has no torch.optim optimizer")
 	}
 	if len(j.Ranks) < j.World {
-		clauses = append(clauses, fmt.Sprintf("the ranks that were not captured keep pace with %s", rankNames(j.Numbers())))
+		clauses = append(clauses, fmt.Sprintf("the ranks that were not captured keep pace with %s", fault.RankNames(j.Numbers())))
 	}
 	if !slices.ContainsFunc(j.Ranks, func(r *Rank) bool { return len(r.storages) > 0 }) {
 		clauses = append(clauses, "work on the CPU takes no time, and this script put nothing on the GPU")
@@ -204,9 +205,9 @@ func sortedValues[K comparable, V any](m map[K]*V, compare func(a, b V) int) (va
 
 func (s *Step) count(c *call) {
 	add := func(op callOp, group string, bytes int64) {
-		i := slices.IndexFunc(s.Traffic, func(t simulate.Traffic) bool { return t.Op == string(op) && t.Group == group })
+		i := slices.IndexFunc(s.Traffic, func(t perf.Traffic) bool { return t.Op == string(op) && t.Group == group })
 		if i < 0 {
-			i, s.Traffic = len(s.Traffic), append(s.Traffic, simulate.Traffic{Op: string(op), Group: group})
+			i, s.Traffic = len(s.Traffic), append(s.Traffic, perf.Traffic{Op: string(op), Group: group})
 		}
 		s.Traffic[i].Count++
 		s.Traffic[i].Bytes += bytes

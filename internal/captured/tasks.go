@@ -3,7 +3,7 @@ package captured
 import (
 	"fmt"
 
-	"github.com/lockstep-ml/lockstep/cost"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 )
 
 // A task is something that takes its turn on a lane.
@@ -21,7 +21,7 @@ type task struct {
 	previous  *task   // on its lane
 	absent    int     // meetings that still lack someone
 	left      float64 // seconds, if it ran alone
-	use       cost.Use
+	use       perf.Use
 	stretch   float64
 	state     taskState
 
@@ -85,7 +85,7 @@ type actor struct {
 // A duration is what an op or a call takes on the host, and then on the GPU.
 type duration struct {
 	host, device float64
-	use          cost.Use
+	use          perf.Use
 }
 
 // newActor makes a rank's actions into tasks. Durations are by run.

@@ -2,51 +2,17 @@ package captured
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/dustin/go-humanize/english"
 
-	"github.com/lockstep-ml/lockstep/fake/check"
-	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/fault"
 )
 
-// These keep a report short whatever the size of the job.
-const (
-	maxSides = 4
-	maxItems = 4
-	maxRuns  = 6
-)
+// maxItems keeps a report short whatever the size of a call.
+const maxItems = 4
 
-func newReport(kind check.Kind, ranks []int, headline string, lines ...string) *check.Report {
-	return &check.Report{Kind: kind, Ranks: ranks, Text: strings.Join(append([]string{headline}, lines...), "\n  ")}
-}
-
-// rankList is "0-3,8", with a long list cut short.
-func rankList(ranks []int) string {
-	runs := strings.Split(ir.FormatRanks(slices.Sorted(slices.Values(ranks))), ",")
-	if len(runs) > maxRuns {
-		return fmt.Sprintf("%s,...,%s (%d in all)", strings.Join(runs[:maxRuns/2], ","), runs[len(runs)-1], len(ranks))
-	}
-	return strings.Join(runs, ",")
-}
-
-func rankNames(ranks []int) string {
-	if len(ranks) == 1 {
-		return fmt.Sprint("rank ", ranks[0])
-	}
-	return "ranks " + rankList(ranks)
-}
-
-// ranksThat names ranks, followed by the verb's form for one or for many.
-func ranksThat(ranks []int, one, many string) string {
-	if len(ranks) == 1 {
-		return rankNames(ranks) + " " + one
-	}
-	return rankNames(ranks) + " " + many
-}
-
-func (g *group) name() string { return "[" + rankList(g.Ranks) + "]" }
+func (g *group) name() string { return "[" + fault.RankList(g.Ranks) + "]" }
 
 // some joins the first few items.
 func some[T any](items []T) string {
@@ -85,7 +51,7 @@ func (c *call) what() string {
 	if c.Op.rooted() {
 		text += fmt.Sprint(" with root ", c.Root)
 	}
-	return text + " on " + rankNames(c.group.Ranks)
+	return text + " on " + fault.RankNames(c.group.Ranks)
 }
 
 // contribution is the buffers that every member has, whichever is the root.

@@ -10,6 +10,7 @@ import (
 	"github.com/lockstep-ml/lockstep/fake/simulate"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 	"github.com/lockstep-ml/lockstep/lower"
 )
 
@@ -25,7 +26,7 @@ func Simulated(plan *lir.Plan, target cost.Target) (*Timeline, error) {
 			return nil, err
 		}
 	}
-	simulate.Timeline(plan, target, func(run simulate.Run) {
+	simulate.Timeline(plan, target, func(run perf.Run) {
 		if run.Program < len(recorders) {
 			recorders[run.Program].record(run)
 		}
@@ -66,7 +67,7 @@ func newRecorder(k *track, p *lir.Program, g *ir.Graph) (*recorder, error) {
 	return r, err
 }
 
-func (r *recorder) record(run simulate.Run) {
+func (r *recorder) record(run perf.Run) {
 	count, trips := int64(len(run.Spans)), run.Times
 	if trips > maxUnrolled/max(count, 1)/int64(r.programs) {
 		trips = 1

@@ -3,9 +3,9 @@ package report
 import (
 	"slices"
 
-	"github.com/lockstep-ml/lockstep/fake/simulate"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 )
 
 // A curve follows one rank's memory.
@@ -27,9 +27,9 @@ func newCurve(g *ir.Graph, usage lir.Usage, k *track) *curve {
 }
 
 // follow takes in one trip of a block. A run of a section is taken to end when another begins.
-func (c *curve) follow(spans []simulate.Span, shift float64) {
+func (c *curve) follow(spans []perf.Span, shift float64) {
 	pipeline := c.graph.Pipeline
-	piped := slices.ContainsFunc(spans, func(s simulate.Span) bool { return pipeline.Has(s.Instr.Node.Section) })
+	piped := slices.ContainsFunc(spans, func(s perf.Span) bool { return pipeline.Has(s.Instr.Node.Section) })
 	var kept lir.ByRole
 	for _, s := range spans {
 		n := s.Instr.Node

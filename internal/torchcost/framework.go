@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep-ml/lockstep/cost"
 	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 )
 
 // A Framework prices the nodes of a Lockstep graph as the kernels that PyTorch would run for them. It is safe
@@ -15,7 +16,7 @@ type Framework struct {
 	gpu              cost.GPU
 	compiled         bool
 	attentionBackend string
-	// priced holds a cost.Work for each key that has been asked for, since layers repeat.
+	// priced holds a perf.Work for each key that has been asked for, since layers repeat.
 	priced sync.Map
 }
 
@@ -60,15 +61,15 @@ func beyondFusedAttention(n *ir.Node) bool {
 // usualLoad is about that of a language model's step in PyTorch.
 var usualLoad = load{tensor: 0.55, memory: 0.4, total: 1}
 
-// Work implements cost.Framework.
-func (f *Framework) Work(n *ir.Node) cost.Work {
+// Work implements perf.Framework.
+func (f *Framework) Work(n *ir.Node) perf.Work {
 	key := keyOf(n)
 	if work, ok := f.priced.Load(key); ok {
-		return work.(cost.Work)
+		return work.(perf.Work)
 	}
 	m, t := measured(), translation{Framework: f, node: n}
 	t.translate()
-	work := cost.Work{Workspace: int64(t.workspace)}
+	work := perf.Work{Workspace: int64(t.workspace)}
 	for _, call := range t.calls {
 		timing := m.time(call.kernel)
 		seconds := call.times * m.on(&f.gpu, &timing, m.clockCorrection(usualLoad))
