@@ -46,6 +46,8 @@ var (
 	cuMemGetInfo              func(free, total *int64) result
 	cuMemAlloc                func(address *uintptr, bytes int64) result
 	cuMemFree                 func(address uintptr) result
+	cuMemHostRegister         func(host *byte, bytes int64, flags uint32) result
+	cuMemHostUnregister       func(host *byte) result
 	cuMemHostAlloc            func(host **byte, bytes int64, flags uint32) result
 	cuMemHostGetDevicePointer func(address *uintptr, host *byte, flags uint32) result
 	cuMemFreeHost             func(host *byte) result
@@ -108,6 +110,8 @@ var library = dl.Library{
 		dl.Func(&cuMemGetInfo, "cuMemGetInfo_v2"),
 		dl.Func(&cuMemAlloc, "cuMemAlloc_v2"),
 		dl.Func(&cuMemFree, "cuMemFree_v2"),
+		dl.Func(&cuMemHostRegister, "cuMemHostRegister_v2"),
+		dl.Func(&cuMemHostUnregister, "cuMemHostUnregister"),
 		dl.Func(&cuMemHostAlloc, "cuMemHostAlloc"),
 		dl.Func(&cuMemHostGetDevicePointer, "cuMemHostGetDevicePointer_v2"),
 		dl.Func(&cuMemFreeHost, "cuMemFreeHost"),

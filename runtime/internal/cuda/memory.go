@@ -189,15 +189,15 @@ func (r *Rank) Read(offset int64, data []byte) error {
 }
 
 // AllocHost gives pinned memory, into which Read is several times as fast. It lasts until Close.
-func (r *Rank) AllocHost(bytes int64) ([]byte, error) {
+func (r *Rank) AllocHost(bytes int64) (pinned []byte, err error) {
 	r.capturing.Lock()
 	defer r.capturing.Unlock()
-	var pinned driver.HostMemory
-	err := r.do(func() (err error) {
-		if pinned, err = driver.AllocHost(bytes); err == nil {
-			r.owned.add(pinned.Free)
+	err = r.do(func() (err error) {
+		var free func() error
+		if pinned, free, err = driver.AllocPinned(bytes); err == nil {
+			r.owned.add(free)
 		}
 		return err
 	})
-	return pinned.Bytes, err
+	return pinned, err
 }
