@@ -41,6 +41,9 @@ func (e Exporter) tensors() ([]fileTensor, error) {
 	if e.WritesAdapter() {
 		return e.Model.tuning.adapterTensors, nil
 	}
+	if _, adapted := e.adapterOf(headName); adapted && e.Model.config.Tied {
+		return nil, errors.New("the head's adapter cannot be merged, since the head is tied to the embedding, which has none")
+	}
 	return e.Model.fileTensors()
 }
 
@@ -135,15 +138,15 @@ func (e Exporter) collect(t fileTensor, get getter) (data []float32, err error) 
 		if !adapted {
 			continue
 		}
-		a, err := floatsOf(get, ad.a, ad.rank, p.shape[1])
+		a, err := floatsOf(get, ad.a, slices.Concat([]int{ad.rank}, p.shape[1:])...)
 		if err != nil {
 			return nil, err
 		}
-		b, err := floatsOf(get, ad.b, p.shape[0], ad.rank)
+		b, err := floatsOf(get, ad.b, slices.Concat(p.shape[:len(p.shape)-1], []int{ad.rank})...)
 		if err != nil {
 			return nil, err
 		}
-		ad.mergeInto(data[len(data)-len(values):], a, b)
+		ad.mergeInto(data[len(data)-len(values):], a, b, p.shape)
 	}
 	return data, nil
 }

@@ -35,6 +35,7 @@ func readGPTOSS(f hfconfig.Fields) (hfconfig.Config, blueprint) {
 	model.storedAs = func(param string) storage {
 		s := storedAsStacks(param)
 		s.interleaved = strings.Contains(s.tensor, ".gate_up_proj")
+		s.saysTransposed = true
 		return s
 	}
 	return c, model

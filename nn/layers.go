@@ -55,16 +55,16 @@ func (n *Net) Linear(name string, in, out int, o LinearOptions) *Linear {
 }
 
 // Apply applies the layer to rows.
-func (l *Linear) Apply(x graph.Value) graph.Value {
+func (l *Linear) Apply(source graph.Value) graph.Value {
 	n := l.net
 	n.b.Helper()
-	x = x.Cast(n.DType)
+	x := source.Cast(n.DType)
 	if l.split == SplitOutputs {
 		x = x.Reshard(n.rows())
 	}
 	y := n.multiply(!l.noFP8, graph.Value.MatMul, x, l.weight.Value().Transpose())
 	if l.lowRank != nil {
-		y = y.Add(l.lowRank.Apply(x))
+		y = y.Add(l.lowRank.Apply(n.adapterInput(l.lowRank, source, x)))
 	}
 	if l.split == SplitInputs {
 		y = y.Reshard(n.residual())

@@ -3,17 +3,12 @@ package nn
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"math"
-	"regexp"
-	"slices"
-	"strings"
 
 	"gonum.org/v1/gonum/blas"
 	"gonum.org/v1/gonum/blas/blas32"
 
 	"github.com/lockstep-ml/lockstep/graph"
-	"github.com/lockstep-ml/lockstep/internal/safetensors"
 )
 
 // LoRA adds scale × B·A to the weights of linear layers, where A is [Rank, in] and B is [out, Rank] and starts at
@@ -24,14 +19,15 @@ type LoRA struct {
 	Alpha float64
 	// RankStabilized makes the scale Alpha / √Rank, as PEFT's use_rslora does.
 	RankStabilized bool
-	// Targets are the ends of the layers' names in transformers, such as q_proj. None stands for every linear layer
-	// but the head. Routers and experts take no adapter.
+	// Targets are the ends of the layers' names in transformers, such as q_proj. None, or "all-linear", stands for
+	// every linear layer but the head. The head (lm_head), routers (gate or router) and the experts' matrices
+	// (experts.gate_up_proj and experts.down_proj) take an adapter only if they are named.
 	Targets []string
+	// Dropout is the chance that training zeroes an element of an adapter's input. Routers and experts cannot have it.
+	Dropout float64
 
-	// pattern, unless nil, takes the place of Targets. Only an adapter's config gives one.
-	pattern *regexp.Regexp
-	// stored is set for the settings of an adapter's config, in which a target may match nothing.
-	stored bool
+	// stored, unless nil, has the rest of an adapter's config, and takes the place of Targets.
+	stored *storedLoRA
 }
 
 // maxRank is far past the width of any layer that is worth adapting.
@@ -44,24 +40,22 @@ func (l *LoRA) settle() error {
 		return fmt.Errorf("LoRA's rank is %d; it must be from 1 to %d", l.Rank, maxRank)
 	case !(l.Alpha > 0 && l.Alpha <= math.MaxFloat32):
 		return fmt.Errorf("LoRA's alpha is %v; it must be a positive f32", l.Alpha)
+	case !(l.Dropout >= 0 && l.Dropout < 1):
+		return fmt.Errorf("LoRA's dropout is %v; it must be at least 0 and less than 1", l.Dropout)
 	}
 	return nil
 }
 
-func (l *LoRA) scale() float64 {
+// sizeAt gives the rank and the scale of a site's adapter.
+func (l *LoRA) sizeAt(s site) (rank int, scale float64) {
+	rank, alpha := l.Rank, l.Alpha
+	if l.stored != nil {
+		rank, alpha = int(l.stored.ranks.at(s, float64(rank))), l.stored.alphas.at(s, alpha)
+	}
 	if l.RankStabilized {
-		return l.Alpha / math.Sqrt(float64(l.Rank))
+		return rank, alpha / math.Sqrt(float64(rank))
 	}
-	return l.Alpha / float64(l.Rank)
-}
-
-func endsIn(module, target string) bool { return strings.HasSuffix("."+module, "."+target) }
-
-func (l *LoRA) adapts(module string) bool {
-	if l.pattern != nil {
-		return l.pattern.FindString(module) == module
-	}
-	return len(l.Targets) == 0 || slices.ContainsFunc(l.Targets, func(target string) bool { return endsIn(module, target) })
+	return rank, alpha / float64(rank)
 }
 
 // An adapter names the two matrices that are added to one weight.
@@ -71,65 +65,16 @@ type adapter struct {
 	scale float64
 }
 
-// PEFT stores the matrices of a module under peftPrefix, the module's name, and these endings.
-const peftPrefix, endOfA, endOfB = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
-
-// adapt gives the targets their adapters. Weights that transformers keeps as one, such as GPT-2's c_attn, share an A.
-func (r *tuning) adapt(tensors []fileTensor) {
-	r.adapters = map[string]adapter{}
-	rank := r.LoRA.Rank
-	var modules []string
-	for _, t := range tensors {
-		if !t.parts[0].adaptable {
-			continue
+// mergeInto adds scale × B·A to a weight [out, in], or to each expert's in [out, experts, in].
+func (ad adapter) mergeInto(weight, a, b []float32, shape []int) {
+	out, in := shape[0], shape[len(shape)-1]
+	experts := len(weight) / out / in
+	for expert := range experts {
+		matrix := func(data []float32, rows, columns int) blas32.General {
+			return blas32.General{Rows: rows, Cols: columns, Stride: experts * columns, Data: data[expert*columns:]}
 		}
-		module := strings.TrimSuffix(t.runtimeName, ".weight")
-		modules = append(modules, module)
-		if !r.LoRA.adapts(module) {
-			continue
-		}
-		a := paramShape{name: module + endOfA, shape: []int{rank, t.parts[0].shape[1]}}
-		var bs []paramShape
-		for _, p := range t.parts {
-			b := paramShape{name: strings.TrimSuffix(p.name, ".weight") + endOfB, shape: []int{p.shape[0], rank}}
-			bs, r.adapters[p.name] = append(bs, b), adapter{a.name, b.name, rank, r.LoRA.scale()}
-		}
-		// B comes first, so that the file is not in the order of its names; see safetensors.IsExport.
-		r.adapterTensors = append(r.adapterTensors, adapterTensor(module+endOfB, bs...), adapterTensor(module+endOfA, a))
+		blas32.Gemm(blas.NoTrans, blas.NoTrans, float32(ad.scale), matrix(b, out, ad.rank), matrix(a, ad.rank, in), 1, matrix(weight, out, in))
 	}
-	choices := strings.Join(lastNames(modules), ", ")
-	for _, target := range r.LoRA.Targets {
-		if !r.LoRA.stored && !slices.ContainsFunc(modules, func(module string) bool { return endsIn(module, target) }) {
-			r.faults = append(r.faults, fmt.Errorf("LoRA's target %q is no layer that takes an adapter; the model has %s", target, choices))
-		}
-	}
-	if len(r.adapters) == 0 {
-		r.faults = append(r.faults, fmt.Errorf("LoRA's targets match no layer that takes an adapter; the model has %s", choices))
-	}
-}
-
-func adapterTensor(name string, parts ...paramShape) fileTensor {
-	t := fileTensor{Entry: safetensors.Entry{Name: peftPrefix + name}, parts: parts, runtimeName: name}
-	t.Shape = t.joinedShape()
-	return t
-}
-
-// lastNames lists what follows the last dot of each module's name, sorted and without repeats.
-func lastNames(modules []string) []string {
-	names := map[string]bool{}
-	for _, module := range modules {
-		names[module[strings.LastIndexByte(module, '.')+1:]] = true
-	}
-	return slices.Sorted(maps.Keys(names))
-}
-
-// mergeInto adds scale × B·A to a weight [out, in].
-func (ad adapter) mergeInto(weight, a, b []float32) {
-	matrix := func(data []float32, columns int) blas32.General {
-		return blas32.General{Rows: len(data) / columns, Cols: columns, Stride: columns, Data: data}
-	}
-	in := len(a) / ad.rank
-	blas32.Gemm(blas.NoTrans, blas.NoTrans, float32(ad.scale), matrix(b, ad.rank), matrix(a, in), 1, matrix(weight, in))
 }
 
 // A lowRank is an adapter being traced.

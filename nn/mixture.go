@@ -12,7 +12,7 @@ type Mixture struct {
 	sequences      *Sequences
 	options        MixtureOptions
 	router         *router
-	gate, up, down *Param
+	gate, up, down expertMatrix
 	// The biases of gate and up are [out, experts, 1], and that of down is [experts, out].
 	gateBias, upBias, downBias *Param
 }
@@ -49,10 +49,10 @@ func (s *Sequences) Mixture(name string, width int, o MixtureOptions) *Mixture {
 		o.Activation = LayerFunc(graph.Value.SiLU)
 	}
 	matrices := cmp.Or(o.Matrices, [3]string{"gate_proj", "up_proj", "down_proj"})
-	stack := func(matrix string, out, in int, rows, columns graph.Dim) *Param {
+	stack := func(matrix string, out, in int, rows, columns graph.Dim) expertMatrix {
 		s.b.Helper()
-		return s.param(name+".experts."+matrix+".weight", []int{out, o.Experts, in}, graph.Normal(0, cmp.Or(o.Std, defaultStd)),
-			rows, graph.Dim{Axes: s.axes(ep)}, columns)
+		return s.expertMatrix(s.param(name+".experts."+matrix+".weight", []int{out, o.Experts, in}, graph.Normal(0, cmp.Or(o.Std, defaultStd)),
+			rows, graph.Dim{Axes: s.axes(ep)}, columns))
 	}
 	m := &Mixture{
 		sequences: s, options: o,
@@ -111,8 +111,8 @@ func (m *Mixture) Apply(x graph.Value) graph.Value {
 
 // expert is all of an expert but its last bias.
 func (m *Mixture) expert(rows graph.Value, project func(rows, weights graph.Value) graph.Value) graph.Value {
-	gate := m.sequences.multiply(true, project, rows, m.gate.Value())
-	up := m.sequences.multiply(true, project, rows, m.up.Value())
+	gate := m.gate.apply(project, rows)
+	up := m.up.apply(project, rows)
 	if m.options.Bias {
 		// A bias is the weight of a constant feature. Tensor cores take features in eights.
 		const features = 8
@@ -123,7 +123,7 @@ func (m *Mixture) expert(rows graph.Value, project func(rows, weights graph.Valu
 	if m.options.UpActivation != nil {
 		up = m.options.UpActivation.Apply(up)
 	}
-	return m.sequences.multiply(true, project, m.options.Activation.Apply(gate).Mul(up), m.down.Value())
+	return m.down.apply(project, m.options.Activation.Apply(gate).Mul(up))
 }
 
 // lastBiases mixes the last biases of each token's experts. They are added apart, since under tp an expert's own

@@ -202,7 +202,7 @@ func (m *Model) trace(s Step, run func(n *Net, microBatches int, parts ...graph.
 		if s.Packed {
 			sequences.Pack(b.Input(Positions, graph.I32, shape, layout))
 		}
-		m.tuning.applyTo(n)
+		m.tuning.applyTo(sequences)
 		run(n, shape[0], sequences.Parts(m.decoder(sequences), tokens, targets)...)
 	})
 }

@@ -24,7 +24,8 @@ type Net struct {
 	// downs has the adapters' A matrices, which layers that are stored as one tensor share.
 	downs map[string]*Param
 	// adapters has the LoRA adapter of each linear layer that has one, by the name of its weight.
-	adapters map[string]adapter
+	adapters     map[string]adapter
+	inputDropout inputDropout
 	// cutting is set while a pipeline tries the parts out, to learn their costs and where gradients flow.
 	// That happens in the trace of only one stage, where surveyed is then set.
 	cutting, surveyed bool
@@ -60,8 +61,8 @@ type Param struct {
 	ready  graph.Value   // the copy in use, where one serves the whole step
 	uses   []graph.Value // in the micro-batch being traced
 	frozen bool
-	// adaptable marks the weight of a layer that PEFT takes for a linear one.
-	adaptable bool
+	// adaptable marks the weight of a layer that PEFT takes for a linear one, and routes that of a router.
+	adaptable, routes bool
 }
 
 // Param declares a parameter of at least one dimension that tp does not split.

@@ -1,10 +1,12 @@
 package nn
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -29,8 +31,14 @@ type adapterConfig struct {
 	Rank           int     `json:"r"`
 	Alpha          float64 `json:"lora_alpha"`
 	RankStabilized bool    `json:"use_rslora"`
+	Dropout        float64 `json:"lora_dropout"`
 	// Targets is a list of names, or one regular expression.
-	Targets json.RawMessage `json:"target_modules"`
+	Targets    json.RawMessage    `json:"target_modules"`
+	Parameters []string           `json:"target_parameters,omitempty"`
+	Ranks      map[string]float64 `json:"rank_pattern,omitempty"`
+	Alphas     map[string]float64 `json:"alpha_pattern,omitempty"`
+	// Version says how the adapters of experts are laid out.
+	Version string `json:"peft_version,omitempty"`
 	// Transposed describes the model's own weights, and not the adapter's.
 	Transposed bool `json:"fan_in_fan_out"`
 }
@@ -39,6 +47,7 @@ var (
 	// knownAdapterKeys are those of adapterConfig, and those that do not bear on what a stored adapter computes.
 	knownAdapterKeys = []string{
 		"peft_type", "task_type", "base_model_name_or_path", "r", "lora_alpha", "use_rslora", "target_modules", "fan_in_fan_out",
+		"lora_dropout", "target_parameters", "rank_pattern", "alpha_pattern",
 		"auto_mapping", "inference_mode", "megatron_core", "peft_version", "qalora_group_size", "revision", "eva_config",
 	}
 	// switchedOff matches the values with which any other key asks for nothing.
@@ -46,6 +55,8 @@ var (
 	// plainInits are the values of init_lora_weights that leave the model's own weights as they are. PiSSA, for one, does not.
 	plainInits = []string{"true", `"gaussian"`, `"eva"`, `"orthogonal"`}
 )
+
+var numberedExpert = regexp.MustCompile(`\.experts\.\d+\.`)
 
 // ReadLoRA reads the settings of the PEFT adapter in a folder. It refuses, by name, a key that asks for anything
 // but plain LoRA. Model.OpenAdapter then opens its weights.
@@ -58,6 +69,11 @@ func ReadLoRA(folder string) (*LoRA, error) {
 	l, err := parseLoRA(text)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	// Only the tensors' names tell an adapter for transformers 4. OpenAdapter reports what is wrong with the file.
+	if files, err := safetensors.OpenFile(filepath.Join(folder, adapterWeightsFile)); err == nil {
+		defer files.Close()
+		l.stored.expertByExpert = slices.ContainsFunc(files.Names(), numberedExpert.MatchString)
 	}
 	return l, nil
 }
@@ -86,27 +102,12 @@ func parseLoRA(text []byte) (*LoRA, error) {
 			return nil, fmt.Errorf("%.100s is %.60s, which is not supported", key, strings.Join(strings.Fields(value), " "))
 		}
 	}
-	l := &LoRA{Rank: c.Rank, Alpha: c.Alpha, RankStabilized: c.RankStabilized, stored: true}
-	if err := l.readTargets(c.Targets); err != nil {
-		return nil, fmt.Errorf("target_modules: %w", err)
+	stored, err := storedLoRAOf(c)
+	if err != nil {
+		return nil, err
 	}
+	l := &LoRA{Rank: c.Rank, Alpha: c.Alpha, RankStabilized: c.RankStabilized, Dropout: c.Dropout, Targets: stored.modules, stored: stored}
 	return l, l.settle()
-}
-
-func (l *LoRA) readTargets(value json.RawMessage) (err error) {
-	if json.Unmarshal(value, &l.Targets) == nil && len(l.Targets) > 0 {
-		return nil
-	}
-	var pattern string
-	if json.Unmarshal(value, &pattern) != nil || pattern == "" {
-		return errors.New("it must be a list of names, or a regular expression")
-	}
-	if pattern != "all-linear" {
-		if l.pattern, err = regexp.Compile(pattern); err == nil {
-			l.pattern.Longest() // PEFT matches the whole name.
-		}
-	}
-	return err
 }
 
 // LoRA returns the settings of the model's adapters, or nil if it has none.
@@ -128,63 +129,114 @@ func (m *Model) OpenAdapter(folder string) (*Weights, error) {
 		return nil, err
 	}
 	w := &Weights{files: files, tensors: m.tuning.adapterTensors}
-	if err := w.matchAdapter(); err != nil {
+	if err := w.matchAdapter(m); err != nil {
 		return nil, errors.Join(fmt.Errorf("%s: %w", path, err), files.Close())
 	}
 	return w, nil
 }
 
-func (w *Weights) matchAdapter() error {
-	err := w.files.Rename(func(name string) string { return plainName(strings.TrimPrefix(name, peftPrefix)) })
+// storedHead is the copy of the head's own weight that PEFT saves beside its adapter.
+const storedHead = "lm_head.base_layer.weight"
+
+func (w *Weights) matchAdapter(m *Model) error {
+	renamed := cmp.Or(m.blueprint.renamed, strings.NewReplacer())
+	err := w.files.Rename(func(name string) string { return renamed.Replace(plainName(strings.TrimPrefix(name, peftPrefix))) })
 	if err != nil {
 		return err
 	}
 	used := map[string]bool{}
 	for _, t := range w.tensors {
-		s, err := w.find([]source{{Entry: safetensors.Entry{Name: t.runtimeName, Shape: t.Shape}}})
+		s, err := w.find([]source{{Entry: safetensors.Entry{Name: renamed.Replace(t.runtimeName), Shape: t.Shape}}})
 		if err != nil {
 			return err
 		}
 		w.sources, used[s.Name] = append(w.sources, s), true
 	}
 	for _, name := range w.files.Names() {
-		if !used[name] {
-			return fmt.Errorf("the adapter holds %.200s, for which the model has no place; embeddings, the head, routers and experts take no adapter", name)
+		if name == storedHead {
+			err = m.checkStoredHead(w.files)
+		} else if !used[name] {
+			err = fmt.Errorf("the adapter holds %.200s, for which the model has no place; embeddings take no adapter", name)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// checkStoredHead refuses an adapter whose copy of the head is not the model's, since PEFT would use that copy.
+func (m *Model) checkStoredHead(adapter *safetensors.Set) error {
+	base, err := m.OpenWeights()
+	if err != nil || base == nil {
+		return err
+	}
+	defer base.Close()
+	differs := fmt.Errorf("its %s is not the model's own head, which an adapter cannot replace here", storedHead)
+	i := slices.IndexFunc(base.tensors, func(t fileTensor) bool { return t.Name == headName || t.isEmbedding && m.config.Tied })
+	if shape, _ := adapter.Shape(storedHead); !slices.Equal(shape, base.tensors[i].Shape) {
+		return differs
+	}
+	// The training may have loaded the model in 16 bits.
+	alike := func(a, b float32) bool { return math.Abs(float64(a-b)) <= math.Abs(float64(a))/128+1e-7 }
+	const chunk = 1 << 20
+	for start, total := int64(0), base.tensors[i].elements(); start < total; start += chunk {
+		own, errOwn := base.files.Part(base.sources[i].Name, start, min(chunk, total-start))
+		stored, errStored := adapter.Part(storedHead, start, min(chunk, total-start))
+		if err := cmp.Or(errOwn, errStored); err != nil || !slices.EqualFunc(own, stored, alike) {
+			return cmp.Or(err, differs)
 		}
 	}
 	return nil
 }
 
 // adapterConfig is the text of the adapter_config.json that goes with the model's adapters.
-func (m *Model) adapterConfig() ([]byte, error) {
-	l := m.tuning.LoRA
-	c := adapterConfig{Type: "LORA", Task: "CAUSAL_LM", Rank: l.Rank, Alpha: l.Alpha, RankStabilized: l.RankStabilized}
-	var modules []string
-	for _, t := range m.tuning.adapterTensors {
-		if module, isA := strings.CutSuffix(t.runtimeName, endOfA); isA {
-			modules = append(modules, module)
-		}
+func (m *Model) adapterConfig() (text []byte, err error) {
+	l, sites := m.tuning.LoRA, m.tuning.sites
+	var c adapterConfig
+	if l.stored != nil {
+		c = l.stored.config
+	} else if c, err = m.tuning.targetsForPEFT(); err != nil {
+		return nil, err
 	}
-	if storedAs := m.blueprint.storedAs; storedAs != nil {
-		c.Transposed = storedAs(modules[0] + ".weight").transposed
-	}
-	var err error
+	c.Type, c.Task, c.Base = "LORA", "CAUSAL_LM", ""
+	c.Rank, c.Alpha, c.RankStabilized, c.Dropout = l.Rank, l.Alpha, l.RankStabilized, l.Dropout
+	c.Transposed = slices.ContainsFunc(sites, func(s site) bool { return s.kind == linearSite && s.transposed })
 	if m.folder != "" {
 		if c.Base, err = filepath.Abs(m.folder); err != nil {
 			return nil, err
 		}
 	}
-	switch {
-	case l.pattern != nil:
-		c.Targets, err = json.Marshal(l.pattern.String())
-	case len(l.Targets) > 0:
-		c.Targets, err = json.Marshal(l.Targets)
-	default:
-		c.Targets, err = json.Marshal(lastNames(modules))
-	}
-	if err != nil {
-		return nil, err
-	}
-	text, err := json.MarshalIndent(c, "", "  ")
+	text, err = json.MarshalIndent(c, "", "  ")
 	return append(text, '\n'), err
+}
+
+// targetsForPEFT sorts the Targets into those of modules and those of parameters.
+func (r *tuning) targetsForPEFT() (c adapterConfig, err error) {
+	modules := []string{}
+	for _, target := range r.LoRA.targets() {
+		for _, s := range r.sites {
+			name := target
+			if target == allLinear {
+				name = s.shortName()
+			}
+			// From 0.19 on, PEFT hands the experts any module's target that ends like one of their matrices, and so
+			// leaves out dense layers and shared experts. It takes a parameter's as it is, but only without dropout.
+			mistaken := r.expertNames[s.shortName()] && r.LoRA.Dropout == 0
+			switch {
+			case !s.names(target):
+			case s.isModule() && !mistaken:
+				modules = append(modules, name)
+			case s.kind == stackSite:
+				c.Parameters, c.Version = append(c.Parameters, name), expertLayoutVersion
+			default:
+				c.Parameters = append(c.Parameters, strings.TrimSuffix(name, ".weight")+".weight")
+			}
+		}
+	}
+	slices.Sort(modules)
+	slices.Sort(c.Parameters)
+	c.Parameters = slices.Compact(c.Parameters)
+	c.Targets, err = json.Marshal(slices.Compact(modules))
+	return c, err
 }

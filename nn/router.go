@@ -42,7 +42,7 @@ func (s *Sequences) router(mixture string, width int, o MixtureOptions) *router 
 		s.b.Fail("mixture %q cannot pick %d of %d experts from %d of %d equal groups of at least two", mixture, o.PerToken, o.Experts, r.GroupsPerToken, r.Groups)
 	}
 	r.linear = s.Linear(mixture+"."+cmp.Or(r.Name, "gate"), width, o.Experts, LinearOptions{Std: o.Std, Bias: r.Bias, NoFP8: true})
-	r.linear.weight.adaptable = false
+	r.linear.weight.routes = true
 	if r.ChoiceBias != "" {
 		r.choiceBias = s.Buffer(mixture+"."+r.ChoiceBias, []int{o.Experts}, graph.Init{})
 		if s.RouterBiasRate > 0 {

@@ -177,6 +177,6 @@ func (s *Sequences) dropout(x graph.Value, p float64) graph.Value {
 	if s.shards() == 1 || s.b.DropoutRate(p) == 0 {
 		return x.Dropout(p)
 	}
-	draws := s.arrange(s.b.Uniform([]int{s.count, s.length, x.Shape()[1]}, s.batch())).Reshard(s.residual())
+	draws := s.arrange(s.b.Uniform([]int{s.count, s.length, x.Shape()[1]}, s.batch())).Reshard(graph.Layout{Dims: x.Type().Layout.Dims})
 	return draws.Less(s.b.Scalar(graph.F32, p)).Select(s.b.Scalar(x.DType(), 0), x.Scale(1/(1-p)))
 }

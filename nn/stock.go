@@ -59,7 +59,7 @@ func stockHead(s *Sequences, c hfconfig.Config, table *Embedding) Layer {
 	if !c.Tied {
 		table = s.Embedding("lm_head", int(c.Vocab), int(c.Hidden), c.InitStd)
 	}
-	return LayerFunc(table.Logits)
+	return s.head(table, int(c.Vocab), int(c.Hidden))
 }
 
 // withPadToken is PyTorch's padding_idx: the pad token's row gets no gradient from its lookups.

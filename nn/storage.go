@@ -15,6 +15,30 @@ type storage struct {
 	transposed bool
 	// interleaved has the parameters take turns row by row, in place of following one another.
 	interleaved bool
+	// saysTransposed is set where transformers' module of the experts has is_transposed, which PEFT looks at.
+	saysTransposed bool
+	flattened      flattening
+}
+
+// A flattening makes a matrix of three dimensions. It puts them in an order, and takes the first so many for the rows.
+type flattening struct {
+	order         [3]int
+	rowDimensions int
+}
+
+func (f flattening) isSet() bool { return f.rowDimensions > 0 }
+
+// each visits the elements of a tensor of the given shape, by their places in the matrix and in the tensor.
+func (f flattening) each(shape [3]int, visit func(flat, own int)) {
+	strides, flat := [3]int{shape[1] * shape[2], shape[2], 1}, 0
+	for i := range shape[f.order[0]] {
+		for j := range shape[f.order[1]] {
+			for k := range shape[f.order[2]] {
+				visit(flat, i*strides[f.order[0]]+j*strides[f.order[1]]+k*strides[f.order[2]])
+				flat++
+			}
+		}
+	}
 }
 
 var expertParam = regexp.MustCompile(`^(.*\.experts\.)(gate|up|down)_proj\.(weight|bias)$`)
@@ -38,10 +62,14 @@ func storedAsStacks(param string) storage {
 
 // joinedShape is the shape of the parts, once they are joined and perhaps transposed.
 func (t fileTensor) joinedShape() []int64 {
-	var rows int64
-	for _, p := range t.parts {
-		rows += int64(p.shape[0])
+	if f := t.flattened; f.isSet() {
+		matrix := []int64{1, 1}
+		for i, d := range f.order {
+			matrix[min(i/f.rowDimensions, 1)] *= int64(t.joinedExperts()[d])
+		}
+		return matrix
 	}
+	rows := t.rows()
 	var rest []int64
 	for _, size := range t.parts[0].shape[1:] {
 		rest = append(rest, int64(size))
@@ -56,15 +84,24 @@ func (t fileTensor) joinedShape() []int64 {
 }
 
 // rows is the size of the dimension along which the parts are joined.
-func (t fileTensor) rows() int64 {
-	if t.transposed {
-		return t.Shape[len(t.Shape)-1]
+func (t fileTensor) rows() (rows int64) {
+	for _, p := range t.parts {
+		rows += int64(p.shape[0])
 	}
-	return t.Shape[0]
+	return rows
+}
+
+// joinedExperts is the shape of parts that have three dimensions, once they are joined.
+func (t fileTensor) joinedExperts() [3]int {
+	return [3]int{int(t.rows()), t.parts[0].shape[1], t.parts[0].shape[2]}
 }
 
 // unpack turns a stored tensor into its parts, one after another.
 func (t fileTensor) unpack(data []float32) []float32 {
+	if matrix := data; t.flattened.isSet() {
+		data = make([]float32, len(matrix))
+		t.flattened.each(t.joinedExperts(), func(flat, own int) { data[own] = matrix[flat] })
+	}
 	width := t.elements() / t.rows()
 	if t.transposed {
 		data = transpose(data, width, 1)
@@ -82,6 +119,10 @@ func (t fileTensor) pack(data []float32) []float32 {
 	}
 	if t.transposed {
 		data = transpose(data, t.rows(), 1)
+	}
+	if joined := data; t.flattened.isSet() {
+		data = make([]float32, len(joined))
+		t.flattened.each(t.joinedExperts(), func(flat, own int) { data[flat] = joined[own] })
 	}
 	return data
 }

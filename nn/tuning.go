@@ -23,6 +23,8 @@ type tuning struct {
 	// frozen has the model's own frozen parameters and buffers, and frozenAdapters those of the adapters.
 	frozen, frozenAdapters map[string]bool
 	adapters               map[string]adapter // by the name of the weight
+	sites                  []site             // those that have one
+	expertNames            map[string]bool    // what transformers 4 called an expert's matrices
 	adapterTensors         []fileTensor
 	trained                int64
 	// faults are what is wrong with the Tuning for this model. A model that is cut for planning overlooks them.
@@ -64,7 +66,7 @@ func (t Tuning) resolve(tensors []fileTensor, tied bool) *tuning {
 				r.frozen[p.name] = true
 			}
 		}
-		r.adapt(tensors)
+		r.adapt(tensors, tied)
 		r.freezeMatches(r.adapterTensors, false, r.frozenAdapters)
 	}
 	if r.trained == 0 {
@@ -108,10 +110,13 @@ func (r *tuning) freezeMatches(tensors []fileTensor, tied bool, frozen map[strin
 
 func (r *tuning) freezes(name string) bool { return r != nil && r.frozen[name] }
 
-func (r *tuning) applyTo(n *Net) {
-	if r != nil {
-		n.Freeze(func(name string) bool { return r.frozen[name] || r.frozenAdapters[name] })
-		n.adapters = r.adapters
+func (r *tuning) applyTo(s *Sequences) {
+	if r == nil {
+		return
+	}
+	s.Freeze(func(name string) bool { return r.frozen[name] || r.frozenAdapters[name] })
+	if r.LoRA != nil {
+		s.adapters, s.inputDropout = r.adapters, inputDropout{sequences: s, rate: r.LoRA.Dropout}
 	}
 }
 

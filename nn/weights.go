@@ -15,10 +15,10 @@ import (
 
 // A paramShape is a parameter's name and shape.
 type paramShape struct {
-	name      string
-	shape     []int
-	isBuffer  bool
-	adaptable bool
+	name              string
+	shape             []int
+	isBuffer          bool
+	adaptable, routes bool
 }
 
 func (p paramShape) elements() int64 {
@@ -35,7 +35,7 @@ func (m *Model) describe() (params []paramShape, err error) {
 		n := NewNet(b, Recipe{})
 		m.declare(n)
 		for _, p := range n.params {
-			params = append(params, paramShape{name: p.name, shape: p.master.Shape(), adaptable: p.adaptable})
+			params = append(params, paramShape{name: p.name, shape: p.master.Shape(), adaptable: p.adaptable, routes: p.routes})
 		}
 		for _, b := range n.buffers {
 			params = append(params, paramShape{name: b.name, shape: b.state.Shape(), isBuffer: true})
@@ -56,7 +56,9 @@ type fileTensor struct {
 	runtimeName string // see blueprint.renamed
 }
 
-func (t fileTensor) ofExpert() bool { return len(t.parts[0].shape) == 3 && !t.transposed }
+func (t fileTensor) ofExpert() bool {
+	return len(t.parts[0].shape) == 3 && !t.transposed && !t.flattened.isSet()
+}
 
 func (t fileTensor) elements() int64 {
 	count := int64(1)

@@ -24,7 +24,8 @@ func (t *tuningFlags) add(f *pflag.FlagSet) {
 	t.flags = f
 	f.IntVar(&t.lora.Rank, "lora", 0, "train only LoRA adapters of this rank")
 	f.Float64Var(&t.lora.Alpha, "lora-alpha", 0, "the adapters' scale times their rank (default twice the rank)")
-	f.StringSliceVar(&t.lora.Targets, "lora-targets", nil, "the layers that get adapters, such as q_proj,v_proj (default every linear layer but the head)")
+	f.StringSliceVar(&t.lora.Targets, "lora-targets", nil, "the layers that get adapters, such as q_proj,v_proj or all-linear,lm_head,experts.down_proj (default all-linear: every linear layer but the head)")
+	f.Float64Var(&t.lora.Dropout, "lora-dropout", 0, "the chance that training zeroes an element of an adapter's input (default 0, or that of --adapter)")
 	f.StringVar(&t.adapter, "adapter", "", "a PEFT folder whose LoRA adapter to start from, with its rank, alpha and targets")
 	f.StringArrayVar(&t.freeze, "freeze", nil, "do not train the tensors in whose names this regular expression is found; repeatable")
 }
@@ -36,11 +37,15 @@ func (t *tuningFlags) adapters() (*nn.LoRA, error) {
 	case t.adapter != "" && (given("lora") || varied):
 		return nil, errors.New("--adapter has its own rank, alpha and targets; leave out --lora, --lora-alpha and --lora-targets")
 	case t.adapter != "":
-		return nn.ReadLoRA(t.adapter)
+		stored, err := nn.ReadLoRA(t.adapter)
+		if err == nil && given("lora-dropout") {
+			stored.Dropout = t.lora.Dropout
+		}
+		return stored, err
 	case given("adapter"):
 		return nil, errors.New("--adapter is empty; name a PEFT folder")
-	case !given("lora") && varied:
-		return nil, errors.New("--lora-alpha and --lora-targets need --lora")
+	case !given("lora") && (varied || given("lora-dropout")):
+		return nil, errors.New("--lora-alpha, --lora-targets and --lora-dropout need --lora")
 	case !given("lora"):
 		return nil, nil
 	case given("lora-alpha") && t.lora.Alpha == 0:

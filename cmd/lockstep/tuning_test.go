@@ -157,15 +157,16 @@ func TestTheWarmupStableDecaySchedule(t *testing.T) {
 }
 
 // pythonWith gives a function that runs a program in the current folder, and returns what it prints.
-func pythonWith(t *testing.T, module string) func(program string) string {
-	python := os.Getenv("LOCKSTEP_TEST_PYTHON")
-	if python == "" || exec.CommandContext(t.Context(), python, "-c", "import "+module).Run() != nil {
-		t.Skip("LOCKSTEP_TEST_PYTHON does not name an interpreter with " + module)
+func pythonWith(t *testing.T, variable, module string) func(program string) string {
+	python := os.Getenv(variable)
+	finds := fmt.Sprintf("import importlib.util; assert importlib.util.find_spec(%q)", module)
+	if python == "" || exec.CommandContext(t.Context(), python, "-c", finds).Run() != nil {
+		t.Skip(variable + " does not name an interpreter with " + module)
 	}
 	return func(program string) string {
 		var stderr strings.Builder
 		cmd := exec.CommandContext(t.Context(), python, "-c", program)
-		cmd.Stderr = &stderr
+		cmd.Stderr, cmd.Env = &stderr, append(os.Environ(), "HF_HUB_OFFLINE=1")
 		out, err := cmd.Output()
 		require.NoError(t, err, stderr.String())
 		return string(out)
@@ -173,7 +174,7 @@ func pythonWith(t *testing.T, module string) func(program string) string {
 }
 
 func TestTensorBoardReadsTheLogOfAResumedRun(t *testing.T) {
-	python := pythonWith(t, "tensorboard")
+	python := pythonWith(t, "LOCKSTEP_TEST_TENSORBOARD_PYTHON", "tensorboard")
 	log, state := t.TempDir(), t.TempDir()
 	line := trainOnCPU + " --data random --log-dir " + log
 	first := jsonLines(t, line+" --steps 1 --checkpoint", state)
@@ -188,7 +189,7 @@ print([event.value for event in EventAccumulator(".").Reload().Scalars("train/lo
 }
 
 func TestTheManualGoesFromChatsToGenerate(t *testing.T) {
-	python := pythonWith(t, "transformers")
+	python := pythonWith(t, "LOCKSTEP_TEST_PYTHON", "transformers")
 	manual, err := os.ReadFile("../../docs/fine-tuning.md")
 	require.NoError(t, err)
 	blocks := regexp.MustCompile("(?s)```\\w+\n(.*?)```").FindAllStringSubmatch(string(manual), 3)
