@@ -73,6 +73,9 @@ func (t *training) checkExport() error {
 	if t.export == "" {
 		return nil
 	}
+	if _, err := t.exporter().Order(); err != nil {
+		return fmt.Errorf("--export: %w", err)
+	}
 	if err := checkWritable("export", t.export); err != nil {
 		return err
 	}
@@ -108,6 +111,17 @@ func (t *training) checkExport() error {
 		}
 	}
 	return err
+}
+
+// warnOfLostExport is for a run with no checkpoint, whose user may have meant to go on from the earlier export.
+func (t *training) warnOfLostExport() {
+	switch adapts := t.exporter().WritesAdapter(); {
+	case t.export == "":
+	case adapts && t.adapter == nil && isPresent(filepath.Join(t.export, adapterWeightsFile)):
+		t.say("warning: this run starts from new adapters, and will replace the one in %s; to start from that, give --adapter %[1]s", t.export)
+	case !adapts && t.weights == nil && len(safetensors.Replaced(t.export)) > 0:
+		t.say("warning: this run starts from random weights, and will replace those in %s; to start from them, give --model %[1]s", t.export)
+	}
 }
 
 // beganFrom reports whether a file holds weights that the run loaded, now or before its checkpoint.

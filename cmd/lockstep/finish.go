@@ -5,6 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
+	"path/filepath"
+
+	"gorgonia.org/tensor"
 
 	"github.com/lockstep-ml/lockstep"
 	"github.com/lockstep-ml/lockstep/nn"
@@ -91,8 +95,36 @@ func (l *loop) diverged(cause error) error {
 		l.say("The model of step %d is neither saved nor exported, since its loss or gradient is not finite", l.session.Steps())
 	}
 	l.sayWhatIsKept(false)
-	return cmp.Or(cause, failed(fmt.Errorf("the model's loss or gradient is not finite after %s; try a lower --lr",
-		counted(int(l.session.Steps()), "step"))))
+	if cause != nil {
+		return cause
+	}
+	return failed(fmt.Errorf("the model's loss or gradient is not finite after %s; %s", counted(int(l.session.Steps()), "step"), l.remedy()))
+}
+
+// remedy says what to do about a loss that is not finite. The rate cannot be at fault before the first update.
+func (l *loop) remedy() string {
+	if l.first > 0 || l.lastGood != nil {
+		return "try a lower --lr"
+	}
+	defer l.task("Checking the stored weights").end()
+	for _, stored := range []*nn.Weights{l.adapter, l.weights} {
+		if stored == nil {
+			continue
+		}
+		if err := stored.Load(checkFinite); err != nil {
+			return fmt.Sprintf("mend the weights in %s, where %v", filepath.Dir(stored.Files()[0]), err)
+		}
+	}
+	return "no weight was updated, so look at the model's weights and config"
+}
+
+func checkFinite(name string, weight tensor.Tensor) error {
+	for _, x := range weight.(*tensor.Dense).Float32s() {
+		if math.IsNaN(float64(x)) || math.IsInf(float64(x), 0) {
+			return fmt.Errorf("%s holds %v", name, x)
+		}
+	}
+	return nil
 }
 
 func (l *loop) sayWhatIsKept(exported bool) {

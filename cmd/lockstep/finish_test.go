@@ -263,11 +263,30 @@ func TestBadBatchesDoNotCostAHealthyModel(t *testing.T) {
 	require.Equal(t, 5, k.requireWork(t, job))
 }
 
-// savingChangesNothing guards the step with no update that comes before each save.
+func TestANaNInTheStoredWeightsIsNotBlamedOnTheRate(t *testing.T) {
+	t.Parallel()
+	const bad = 49
+	job := "--steps 1 --model " + modelWithABadToken(t, bad) + " --data " + tokenFile(t, 2, map[int]uint16{1: bad})
+	for _, flags := range []string{"", " --max-skipped 1"} {
+		last := spawn(t, smallTraining(t, job+flags)).exits(exitFailed)
+		require.Contains(t, last, "model.embed_tokens.weight holds NaN")
+		require.NotContains(t, last, "--lr")
+	}
+}
+
+// savingChangesNothing guards the step with no update that comes before each save, and the copy that is saved.
 func savingChangesNothing(t *testing.T, flags string) {
 	want := spawn(t, smallTraining(t, flags+" --steps 4")).finished()
-	got := spawn(t, smallTraining(t, flags+" --steps 4 --checkpoint-every 1"+newKept(t).flags())).finished()
+	state := t.TempDir()
+	saving := smallTraining(t, flags+" --steps 4 --checkpoint-every 1 --checkpoint-keep 4 --checkpoint "+state)
+	got := spawn(t, saving).finished()
 	requireSameLosses(t, want, got, 1e-5)
+
+	// The save of step 1 was written while later steps changed the state.
+	for step := 2; step <= 4; step++ {
+		require.NoError(t, os.RemoveAll(filepath.Join(state, fmt.Sprintf("step-%09d", step))))
+	}
+	requireSameLosses(t, want, append(got[:1], spawn(t, saving).finished()...), 1e-5)
 }
 
 func TestSavingChangesNothing(t *testing.T) {
@@ -279,8 +298,12 @@ func TestGPUSavingChangesNothing(t *testing.T) {
 	if _, _, err := lockstep.LocalHardware(); err != nil {
 		t.Skip("needs a GPU:", err)
 	}
-	savingChangesNothing(t, "--device cuda")
-	savingChangesNothing(t, "--device cuda --share-gpu --mesh fsdp=2")
+	for _, flags := range []string{"", "--share-gpu --mesh fsdp=2"} {
+		t.Run(flags, func(t *testing.T) {
+			t.Parallel()
+			savingChangesNothing(t, "--device cuda "+flags)
+		})
+	}
 }
 
 func TestNoDueSaveIsSkippedWhateverTheMemory(t *testing.T) {

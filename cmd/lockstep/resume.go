@@ -115,6 +115,7 @@ func (t *training) resume(ctx context.Context, session *lockstep.Session) (posit
 
 // loadStart loads the weights of a run that has no checkpoint.
 func (t *training) loadStart(session *lockstep.Session) error {
+	t.warnOfLostExport()
 	defer t.task("Loading the weights").end()
 	if t.weights == nil {
 		t.say("Starting from random weights%s", whyNoWeights(t.flags.model))

@@ -58,6 +58,14 @@ func TestAnExportReplacesOnlyWhatTheRunLoadedOrWeWrote(t *testing.T) {
 	require.Contains(t, trainOneStep(t, exitBadInput, "--model", folder), "pytorch_model.bin")
 }
 
+func TestANewStartWarnsOfTheExportThatItReplaces(t *testing.T) {
+	for _, start := range [][]string{{"--model", filepath.Join(trainedModel, configFile)}, {"--model", trainedModel, "--lora", "2"}} {
+		args := append(start, "--steps", "0", "--export", t.TempDir())
+		require.NotContains(t, trainOneStep(t, 0, args...), "will replace")
+		require.Contains(t, trainOneStep(t, 0, args...), "will replace")
+	}
+}
+
 func TestAnEmptyPathGetsAWarning(t *testing.T) {
 	require.Regexp(t, "(?s)--checkpoint is empty.*--export is empty", trainOneStep(t, 0, "--model", trainedModel, "--checkpoint", "", "--export", ""))
 }

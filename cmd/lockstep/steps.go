@@ -80,7 +80,7 @@ func (l *loop) runStep(ctx context.Context) error {
 	l.show(func() error { return l.progress.report(r) })
 	if l.maxSkipped > 0 && l.skipped >= l.maxSkipped {
 		l.stopFor(failed(fmt.Errorf("%s in a row had a loss or gradient that was not finite, which is the limit of --max-skipped; "+
-			"try a lower --lr, or look at the data from step %d", counted(int(l.skipped), "step"), r.Step+1-l.skipped)))
+			"%s, or look at the data from step %d", counted(int(l.skipped), "step"), l.remedy(), r.Step+1-l.skipped)))
 	}
 	return err
 }
