@@ -165,6 +165,7 @@ func (p *Program) Lowered() *lower.Program { return new(lower.Program(lir.Ref(p.
 // from there. Its text names the GPU kernel of each node.
 func (p *Program) After(pass string) (*graph.Job, error) {
 	job := new(*p.given)
+	job.Routing = p.result.Job.Routing
 	if pass != "" {
 		var err error
 		if job, err = p.result.After(pass); err != nil {

@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/fake/simulate"
-	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/internal/perf"
 )
@@ -117,10 +116,7 @@ func (p *Program) Estimate() Estimate {
 	if job.NeedsFP8() {
 		e.Assumes = append(e.Assumes, p.profile.FP8Assumptions()...)
 	}
-	if slices.ContainsFunc(job.Programs, routes) {
-		e.Assumes = append(e.Assumes,
-			"routing is balanced, so every rank's experts get as many rows as it sends; exchanges are priced with their padding")
-	}
+	e.Assumes = append(e.Assumes, p.routingAssumptions()...)
 	var slowest perf.Step
 	var flops float64
 	steps := simulate.Plan(p.result.Plan, p.target)
@@ -163,8 +159,4 @@ func (p *Program) memorySplit() MemorySplit {
 	return MemorySplit{
 		split[lir.Parameter], split[lir.Gradient], split[lir.Optimizer], split[lir.Activation], split[lir.Buffer],
 	}
-}
-
-func routes(g *ir.Graph) bool {
-	return slices.ContainsFunc(g.Nodes, func(n *ir.Node) bool { return n.Op == ir.GroupedMatMul })
 }

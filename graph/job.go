@@ -26,12 +26,18 @@ func newJob(job *ir.Job, err error) (*Job, error) {
 // answer that it can get; so step must do the same whenever it gets the same answers.
 func Trace(mesh Mesh, step func(b *Builder)) (*Job, error) {
 	if step == nil {
-		return nil, errors.New("there is no function to trace")
+		return nil, errNoStep
 	}
-	return newJob(ir.Trace(mesh.internal(), func(b *ir.Builder) {
+	return newJob(ir.Trace(mesh.internal(), onInternalBuilder(step)))
+}
+
+var errNoStep = errors.New("there is no function to trace")
+
+func onInternalBuilder(step func(b *Builder)) func(*ir.Builder) {
+	return func(b *ir.Builder) {
 		defer blameCaller()
 		step(&Builder{ir: b})
-	}))
+	}
 }
 
 // Load reads a job in the text form, which docs/graph-format.md describes.

@@ -36,38 +36,53 @@ type RouteOptions struct {
 	// Axis, if set, is the mesh axis over which they are spread. It must shard the rows too.
 	Axis string
 	// CapacityFactor, if set, lets each rank send an expert only that many times its even share; later
-	// rows are dropped. With 0 none is dropped, and the exchange is padded to the worst case.
+	// rows are dropped. With 0 none is dropped: the exchange is padded to the worst case, or else it is
+	// sized by TraceForImbalance.
 	CapacityFactor float64
+	// Chunks cuts a rank's rows into so many parts, so that one travels while the experts work on another.
+	// 0 stands for 1. It has no effect without an Axis, or with a CapacityFactor.
+	Chunks int
 }
+
+// maxChunks bounds RouteOptions.Chunks.
+const maxChunks = 16
 
 // An Expert traces what the experts do to their rows, which it must treat one by one. Its project
 // multiplies each row by the transpose of its own expert's matrix, of weights [out, experts, in].
+// It may be called several times, for a part of the rows each.
 type Expert func(rows Value, project func(rows, weights Value) Value) Value
 
 // Route sends each row of x [rows, width] to the distinct experts in its row of the i32 choices
 // [rows, k], and returns what they make of it: [rows, k, out], with zeros for a choice that was dropped.
 // Shapes stay static, but the experts' products work only on the rows that came.
 func (x Value) Route(choices Value, o RouteOptions, expert Expert) Value {
-	r := x.newRouter(choices, o)
-	results, to := r.visit(choices, expert)
-	return r.spread(to.places.apply(ir.Permute, results, to.choices).Reshape(r.rows, r.k, -1))
+	r := x.newRouter(choices, o, expert)
+	own, ids := r.local(x), r.withinCapacity(r.local(choices))
+	if r.ranks == 1 {
+		return r.spread(r.routeHere(own, ids, r.allChoices()))
+	}
+	return r.spread(r.inParts(r.routeAcross, own, ids))
 }
 
 // Mix is Route, followed by the sum of each row's k results times its weights [rows, k], which have the
-// results' dtype. It gives [rows, out], and is faster than the two apart, since it stores no [rows, k, out].
+// results' dtype. It gives [rows, out], and is faster than the two apart. It stores no [rows, k, out], and a row
+// travels to a rank and back only once, however many of its experts are there.
 func (x Value) Mix(choices, weights Value, o RouteOptions, expert Expert) Value {
-	r := x.newRouter(choices, o)
+	r := x.newRouter(choices, o, expert)
 	if !slices.Equal(weights.Shape(), choices.Shape()) {
 		x.b.Fail("mix: it needs a weight for each choice (got %v; %v)", weights, choices)
 	}
-	results, to := r.visit(choices, expert)
-	return r.spread(to.places.Reshape(r.rows, r.k).apply(ir.Combine, r.rowOf(to.choices), results, r.local(weights)))
+	own, ids, shares := r.local(x), r.withinCapacity(r.local(choices)), r.local(weights)
+	if r.ranks == 1 {
+		return r.spread(r.mixHere(own, ids, shares, r.allChoices()))
+	}
+	return r.spread(r.inParts(r.mixAcross, own, ids, shares))
 }
 
 // newRouter checks what Route and Mix are given.
-func (x Value) newRouter(choices Value, o RouteOptions) router {
+func (x Value) newRouter(choices Value, o RouteOptions, expert Expert) router {
 	g := x.here()
-	r := router{b: x.b, RouteOptions: o, x: x, ranks: 1}
+	r := router{b: x.b, RouteOptions: o, expert: expert, x: x, ranks: 1}
 	rows := x.v.Type.Dim(0)
 	holders := ir.AxesOf(rows.Parts...)
 	if o.Axis != "" {
@@ -83,6 +98,8 @@ func (x Value) newRouter(choices Value, o RouteOptions) router {
 		g.Fail("route: the rows must be sharded evenly, and over the experts' axis (got %v)", x)
 	case !(o.CapacityFactor >= 0):
 		g.Fail("route: the capacity factor %v is negative", o.CapacityFactor)
+	case o.Chunks < 0 || o.Chunks > maxChunks:
+		g.Fail("route: %d chunks are outside 1 to %d", o.Chunks, maxChunks)
 	}
 	r.rows, r.k = x.Shape()[0]/holders.Size(), choices.Shape()[1]
 	return r
@@ -92,6 +109,7 @@ func (x Value) newRouter(choices Value, o RouteOptions) router {
 type router struct {
 	b *Builder
 	RouteOptions
+	expert         Expert
 	x              Value
 	axis           ir.Axes
 	ranks, rows, k int
@@ -112,26 +130,71 @@ func (r router) spread(y Value) Value {
 	return y.with(r.b.here().Relabel(y.v, t))
 }
 
-// A placement gives the place of each choice among some rows, and the choice at each place. -1 is none.
-type placement struct{ places, choices Value }
+// A placement copies rows to places. It gives the place of each of their choices [rows, k], and the row at each
+// place. -1 is none.
+type placement struct{ places, rows Value }
 
-// visit returns what the experts make of this rank's rows, and which result is whose.
-func (r router) visit(choices Value, expert Expert) (Value, placement) {
-	own, ids := r.local(r.x), r.withinCapacity(r.local(choices).Reshape(-1))
-	if r.ranks > 1 {
-		return r.exchange(own, ids, expert)
+// dispatch copies each row of x to the places of its choices.
+func (p placement) dispatch(x Value) Value {
+	if !x.v.Type.DType.IsFloat() {
+		return x.Gather(p.rows)
 	}
-	sorted, dropped, none := r.sort(ids, r.Experts), ids.Less(ids.like(0)), ids.like(-1)
-	to := placement{dropped.Select(none, sorted.places), dropped.Gather(sorted.sources).Select(none, sorted.sources)}
-	return r.apply(expert, r.dispatch(own, to), sorted), to
+	return p.places.apply(ir.Dispatch, p.rows, x)
 }
 
-// dispatch copies each row to the places of its choices.
-func (r router) dispatch(x Value, to placement) Value {
-	if !x.v.Type.DType.IsFloat() {
-		return x.Gather(r.rowOf(to.choices))
+// combine sums what stands at the places of each row's choices, times their weights if those are given.
+func (p placement) combine(results Value, weights ...Value) Value {
+	return p.places.apply(ir.Combine, append([]Value{p.rows, results}, weights...)...)
+}
+
+// separate is what stands at the place of each choice, [rows, k, width], given the choice at each place.
+func (p placement) separate(results, choices Value) Value {
+	return p.places.Reshape(-1).apply(ir.Permute, results, choices).Reshape(append(p.places.Shape(), -1)...)
+}
+
+// rowOf is the row that each choice belongs to, if a row has k, and -1 for -1.
+func rowOf(choices Value, k int) Value {
+	return choices.Shift(float64(k)).Div(choices.like(float64(k))).Shift(-1)
+}
+
+// A workload sizes the work of one rank's experts, in rows.
+type workload struct {
+	ir.Capacity
+	// expected is what the products are priced for. watched says that more rows may come than there is room for.
+	expected int64
+	watched  bool
+}
+
+// allChoices is the workload of a rank that holds every expert.
+func (r router) allChoices() workload {
+	choices := int64(r.rows * r.k)
+	return workload{Capacity: ir.Capacity{Rows: choices, Even: float64(choices)}, expected: choices}
+}
+
+// routeHere and mixHere are Route and Mix among this rank's own experts.
+func (r router) routeHere(x, choices Value, load workload) Value {
+	results, to, placed := r.visit(x, choices, load)
+	return to.separate(results, placed)
+}
+
+func (r router) mixHere(x, choices, weights Value, load workload) Value {
+	results, to, _ := r.visit(x, choices, load)
+	return to.combine(results, weights)
+}
+
+// visit sorts the choices by expert, and returns what this rank's experts make of their rows. It also says which
+// result is whose, and which choice each is for.
+func (r router) visit(x, choices Value, load workload) (results Value, to placement, placed Value) {
+	ids := choices.Reshape(-1)
+	sorted, dropped, none := r.sort(ids, r.Experts/r.ranks), ids.Less(ids.like(0)), ids.like(-1)
+	if load.watched {
+		r.b.here().NoteDemand(load.Capacity, sorted.ends.v)
 	}
-	return to.places.Reshape(r.rows, r.k).apply(ir.Dispatch, r.rowOf(to.choices), x)
+	// A place past the last row counts as none, and a run that ends there is cut short.
+	sources := sorted.sources.rowsFrom(0, int(load.Rows))
+	placed = dropped.Gather(sources).Select(none, sources)
+	to = placement{dropped.Select(none, sorted.places).Reshape(choices.Shape()...), rowOf(placed, choices.Shape()[1])}
+	return r.apply(to.dispatch(x), sorted, load), to, placed
 }
 
 // A sorting gives the place of each id, the id at each place, and where each value's run ends.
@@ -154,56 +217,31 @@ func (r router) capacity() int {
 }
 
 // withinCapacity turns the choices that are dropped, or that name no expert, into -1.
-func (r router) withinCapacity(ids Value) Value {
+func (r router) withinCapacity(choices Value) Value {
+	ids := choices.Reshape(-1)
 	kept := ids.AtLeast(ids.like(0)).And(ids.Less(ids.like(float64(r.Experts))))
 	if r.capacity() < r.rows {
 		sorted := r.sort(ids, r.Experts)
 		kept = kept.And(sorted.places.Sub(sorted.start(ids)).Less(ids.like(float64(r.capacity()))))
 	}
-	return kept.Select(ids, ids.like(-1))
+	return kept.Select(ids, ids.like(-1)).Reshape(r.rows, r.k)
 }
 
-// rowOf is the row that each choice belongs to, and -1 for -1.
-func (r router) rowOf(choices Value) Value {
-	return choices.Shift(float64(r.k)).Div(choices.like(float64(r.k))).Shift(-1)
-}
-
-func (r router) apply(expert Expert, rows Value, sorted sorting) Value {
-	y := expert(rows, func(rows, weights Value) Value {
+func (r router) apply(rows Value, sorted sorting, load workload) Value {
+	attrs := ir.GroupedMatMulAttrs{ExpectedRows: load.expected}
+	if even := int64(load.Even); even < load.expected {
+		attrs.EvenRows = even
+	}
+	y := r.expert(rows, func(rows, weights Value) Value {
 		g, w := rows.here(), r.b.unwrap(weights)[0]
 		if len(w.Local) != 3 || w.Type.Shape[1] != int64(r.Experts) {
 			g.Fail("route: the weights must be [out, %d, in], not %v", r.Experts, weights)
 		}
 		w = g.Localize(g.Reshard(w, w.Type.WithDim(1, ir.Dim{Parts: g.Mesh().Split(r.axis)})), r.axis)
-		return rows.with(g.Apply(ir.GroupedMatMul, ir.GroupedMatMulAttrs{ExpectedRows: int64(r.rows * r.k)}, rows.v, w, sorted.ends.v))
+		return rows.with(g.Apply(ir.GroupedMatMul, attrs, rows.v, w, sorted.ends.v))
 	})
 	if shape := y.Shape(); len(shape) != 2 || shape[0] != rows.Shape()[0] {
 		r.b.Fail("route: the experts must give a row for each of %v, not %v", rows, y)
 	}
 	return y
-}
-
-// exchange gives each rank a block of slots, large enough for the worst case, and fills it with the
-// choices for that rank's experts. They are sorted by expert where they arrive, and return the same way.
-func (r router) exchange(x, ids Value, expert Expert) (Value, placement) {
-	perRank, group := r.Experts/r.ranks, Over(r.Axis)
-	block := min(r.rows*r.k, r.capacity()*perRank)
-	number := func(n int) Value { return ids.like(float64(n)) }
-
-	sorted, owner := r.sort(ids, r.Experts), ids.Div(number(perRank))
-	firstExpert := owner.Mul(number(perRank))
-	within := sorted.places.Sub(sorted.start(firstExpert))
-	sent := ids.AtLeast(number(0)).And(within.Less(number(block)))
-	slots := sent.Select(owner.Mul(number(block)).Add(within), number(-1))
-	// Counting from 1 leaves 0, and then -1, in the empty slots.
-	inSlots := func(v Value) Value {
-		table := ir.Type{Shape: []int64{int64(r.ranks * block)}}
-		return v.with(r.b.here().Scatter(slots.v, v.Shift(1).v, table)).Shift(-1)
-	}
-	to := placement{slots, inSlots(r.b.Iota(I32, ids.Shape(), Layout{}, 0))}
-
-	arrived := r.sort(inSlots(ids.Sub(firstExpert)).AllToAll(group, 0), perRank)
-	rows := arrived.sources.apply(ir.Permute, r.dispatch(x, to).AllToAll(group, 0), arrived.places)
-	results := arrived.places.apply(ir.Permute, r.apply(expert, rows, arrived), arrived.sources)
-	return results.AllToAll(group, 0), to
 }

@@ -87,6 +87,7 @@ func planMemory(g *ir.Graph, streamOf []int, kernelOf []*kernels.Kernel, leastWo
 			b.last = len(g.Nodes)
 		}
 	}
+	m.putNamedFirst()
 	return m, err
 }
 

@@ -151,15 +151,16 @@ func TestSequencesAndExpertsSpreadOverAnyMesh(t *testing.T) {
 	}
 }
 
-func TestACapacityFactorSavesMemory(t *testing.T) {
+func TestKeepingEveryTokenTakesLittleMoreMemoryThanDropping(t *testing.T) {
 	model := open(t, "mixtral-8x7b")
 	options := lockstep.Options{Recompute: lockstep.RecomputeNone, MemoryLimit: 1 << 40}
 	all, _ := setup{mesh: "fsdp=8,ep=8", options: options}.compile(t, model, 64, 4096)
 	capped, _ := setup{mesh: "fsdp=8,ep=8", options: options, recipe: nn.Recipe{CapacityFactor: 1.25}}.compile(t, model, 64, 4096)
-	require.Less(t, capped.PeakMemory(), all.PeakMemory()*2/3)
+	require.Less(t, all.PeakMemory(), capped.PeakMemory()*11/10)
 	require.InEpsilon(t, all.Estimate().MFU*all.Estimate().StepSeconds, capped.Estimate().MFU*capped.Estimate().StepSeconds, 1e-9,
 		"arithmetic follows the tokens routed, not the padding")
-	require.Contains(t, all.Estimate().Assumes[0], "balanced")
+	require.Contains(t, all.Estimate().Assumes[0], "imbalance is 1.25")
+	require.Contains(t, capped.Estimate().Assumes[0], "balanced")
 }
 
 func TestExpertsMustDivide(t *testing.T) {

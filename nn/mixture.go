@@ -88,7 +88,7 @@ func (m *Mixture) Apply(x graph.Value) graph.Value {
 		m.recordRouting(chances, choices)
 	}
 
-	route := graph.RouteOptions{Experts: o.Experts, CapacityFactor: s.CapacityFactor}
+	route := graph.RouteOptions{Experts: o.Experts, CapacityFactor: s.CapacityFactor, Chunks: s.ExpertChunks}
 	if s.mesh.Size(ep) > 1 {
 		route.Axis = ep
 	}

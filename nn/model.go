@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -130,6 +131,20 @@ type Step struct {
 	Recipe     Recipe
 	// Packed lets a sequence hold several examples, whose borders the input Positions gives.
 	Packed bool
+	// Imbalance sizes the exchange of tokens over ep, unless the recipe drops tokens; see graph.TraceForImbalance.
+	// 0 stands for DefaultImbalance.
+	Imbalance float64
+}
+
+// DefaultImbalance is the multiple of an even share of the tokens that a Step's exchanges hold, unless it gives another.
+const DefaultImbalance = 1.25
+
+// trace traces a step of this size.
+func (s Step) trace(step func(*graph.Builder)) (*graph.Job, error) {
+	if s.Mesh.Size(ep) == 1 || s.Recipe.CapacityFactor != 0 {
+		return graph.Trace(s.Mesh, step)
+	}
+	return graph.TraceForImbalance(s.Mesh, cmp.Or(s.Imbalance, DefaultImbalance), step)
 }
 
 // InputShape is the shape of Tokens and Targets: micro-batches, sequences in each, and Seq.
@@ -194,7 +209,7 @@ func (m *Model) trace(s Step, run func(n *Net, microBatches int, parts ...graph.
 	if err := m.checkSizes(s.Mesh, float64(shape[1])*float64(s.Seq)); err != nil {
 		return nil, err
 	}
-	return graph.Trace(s.Mesh, func(b *graph.Builder) {
+	return s.trace(func(b *graph.Builder) {
 		n := NewNet(b, s.Recipe)
 		layout := graph.Layout{Dims: append([]graph.Dim{{}}, n.Batch().Dims...)}
 		tokens, targets := b.Input(Tokens, graph.I32, shape, layout), b.Input(Targets, graph.I32, shape, layout)

@@ -41,6 +41,8 @@ type Recipe struct {
 	// CapacityFactor, if set, drops the tokens that a rank would send an expert beyond that many times
 	// its even share, which saves memory. With 0 none is dropped.
 	CapacityFactor float64
+	// ExpertChunks is graph.RouteOptions.Chunks for every Mixture.
+	ExpertChunks int
 	// RouterBiasRate, if set, balances the experts as DeepSeek-V3 did, with 0.001. After each step, every
 	// RouterOptions.ChoiceBias moves by that much towards giving its expert an even share of the tokens.
 	RouterBiasRate float64

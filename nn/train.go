@@ -176,7 +176,8 @@ func (n *Net) optimize(params, unreached []*Param, grads []graph.Value, norm, lo
 	b := n.b
 	n.endPasses()
 	s := &optimizerStep{
-		b: b, finite: norm.IsFinite().And(loss.IsFinite()), settings: map[string]graph.Value{}, counts: map[string]graph.Value{},
+		b: b, finite: b.UnlessOverflowed(norm.IsFinite().And(loss.IsFinite())),
+		settings: map[string]graph.Value{}, counts: map[string]graph.Value{},
 		held: map[graph.Value]bool{}, changed: map[graph.Value]bool{},
 	}
 	u := &Update{Builder: b, Rate: s.setting(LearningRate), Decay: s.setting(WeightDecay), step: s, everywhere: n.params}

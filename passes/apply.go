@@ -61,7 +61,7 @@ func After(name string) (int, error) {
 
 // eachProgram makes a new job, whose programs are changed copies of the given one's.
 func eachProgram(given *ir.Job, after string, change func(i int, g *ir.Graph) error) (*graph.Job, error) {
-	job := &ir.Job{Mesh: given.Mesh, Assignment: given.Assignment, After: after, Traced: cmp.Or(given.Traced, given)}
+	job := &ir.Job{Mesh: given.Mesh, Assignment: given.Assignment, After: after, Traced: cmp.Or(given.Traced, given), Routing: given.Routing}
 	for i, g := range given.Programs {
 		g = g.Clone()
 		if err := change(i, g); err != nil {

@@ -173,6 +173,8 @@ func surveyUses(g *ir.Graph) (uses []valueUse, lastLayered map[int]int) {
 			switch n.Phase {
 			case ir.Forward:
 				use.leavesLayer = use.leavesLayer || n.Layer != base.Node.Layer
+				// Choices that were made again could round another way, and overflow an exchange unseen.
+				use.exact = use.exact || n.Op == ir.AssignSlots
 			case ir.Backward:
 				use.backward = true
 				use.unfusable = use.unfusable || n.Op.Scalar == nil

@@ -78,6 +78,9 @@ func (s *Session) setup(o Options, device string) cluster.Setup {
 		Fingerprint: s.plan.Fingerprint(), Provenance: map[string]string{},
 		Settings: map[string]string{"the device": device, "the seed": fmt.Sprint(o.Seed)},
 	}
+	if len(s.roomier) > 0 {
+		setup.Settings["the roomier programs"] = fingerprints(s.roomier)
+	}
 	maps.Copy(setup.Settings, o.Settings)
 	maps.Copy(setup.Provenance, o.Provenance)
 	return setup

@@ -35,8 +35,8 @@ func (s *Session) Profile(ctx context.Context) ([]Timing, error) {
 		return nil, err
 	}
 	var measured []cuda.Timing
-	err := s.inner.StepBy(ctx, func() (err error) {
-		measured, err = s.gpu.Profile(ctx)
+	err := s.inner.StepBy(ctx, func(variant int) (err error) {
+		measured, err = s.gpu.ProfileVariant(ctx, variant)
 		return s.diagnose(ctx, err)
 	})
 	if err != nil {

@@ -89,6 +89,7 @@ type GPUOptions struct {
 // A Session is a program loaded on a backend, with its state. Only Stop is safe for concurrent use.
 type Session struct {
 	plan    *lir.Plan
+	roomier []*lir.Plan          // linked into plan
 	options Options              // with the backend settled
 	hosts   map[int]backend.Rank // nil on other backends
 	inner   *session.Session
@@ -147,6 +148,13 @@ func (s *Session) open(ctx context.Context, o Options) error {
 	if ranks := s.plan.Job.Mesh.Ranks(); o.Cluster != nil && o.Cluster.Size() != ranks {
 		return fmt.Errorf("the mesh has %d ranks, but %d processes were started", ranks, o.Cluster.Size())
 	}
+	if !s.pretends {
+		linked, roomier, err := s.plan.Link()
+		if err != nil {
+			return err
+		}
+		s.plan, s.roomier = linked, roomier
+	}
 	ranks, err := s.openRanks(ctx, o)
 	if err != nil {
 		return err
@@ -157,6 +165,9 @@ func (s *Session) open(ctx context.Context, o Options) error {
 	}
 	if s.inner, err = start(ctx, s.plan, ranks, o.Seed); err != nil {
 		return err
+	}
+	if !s.pretends {
+		s.inner.WatchRouting(s.roomier)
 	}
 	for name := range o.GPU.Memory {
 		s.inner.MarkSet(s.inner.Ranks()[0], name)
@@ -178,7 +189,8 @@ func (s *Session) Step(ctx context.Context) error {
 }
 
 // Enqueue begins a step and returns without waiting for it. On CUDA, work that the caller then puts
-// on the compute stream follows the step.
+// on the compute stream follows the step. A job from graph.TraceForImbalance does wait, since it may have to
+// redo the step on the same inputs.
 func (s *Session) Enqueue(ctx context.Context) error {
 	if err := s.beginStep(ctx); err != nil {
 		return err
@@ -229,6 +241,7 @@ func (s *Session) Probe(ctx context.Context) error {
 		s.member.Work("")
 	}
 	defer s.inner.Resume(s.Steps())
+	defer s.inner.Resize(s.inner.Sizing())
 	return s.inner.Step(ctx)
 }
 

@@ -28,6 +28,9 @@ func (p *progress) logStep(r stepResult) {
 	if r.Tokens != nil {
 		scalars["train/tokens"] = float64(*r.Tokens)
 	}
+	if r.Imbalance > 0 {
+		scalars["train/imbalance"] = r.Imbalance
+	}
 	if r.ValLoss != nil {
 		scalars["validation/loss"] = float64(*r.ValLoss)
 	}

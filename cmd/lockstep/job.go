@@ -47,13 +47,13 @@ func computeTypeName(r nn.Recipe) string {
 type jobFlags struct {
 	all, modelFlags *pflag.FlagSet
 
-	model, mesh, dtype, reduceDType, attention, schedule string
-	batch, seq, microBatch, zero, interleave             int
-	capacityFactor, routerBiasRate                       float64
-	sequenceParallel                                     bool
-	packed                                               bool
-	optimizer                                            optimizerFlags
-	tuning                                               tuningFlags
+	model, mesh, dtype, reduceDType, attention, schedule   string
+	batch, seq, microBatch, zero, interleave, expertChunks int
+	capacityFactor, routerBiasRate, imbalance              float64
+	sequenceParallel                                       bool
+	packed                                                 bool
+	optimizer                                              optimizerFlags
+	tuning                                                 tuningFlags
 
 	recompute, memoryLimit, gpu, network string
 	gpusPerNode                          int
@@ -77,6 +77,9 @@ func addJobFlags(cmd *cobra.Command) *jobFlags {
 	f.StringVar(&j.schedule, "schedule", "1f1b", "with pp, the order of micro-batches: gpipe, 1f1b or zero-bubble")
 	f.IntVar(&j.interleave, "interleave", 1, "with pp, the chunks of the model that each stage gets")
 	f.Float64Var(&j.capacityFactor, "capacity-factor", 0, "with experts, drop the tokens past this multiple of an even share (default none dropped)")
+	f.Float64Var(&j.imbalance, "imbalance", nn.DefaultImbalance,
+		"with ep, the multiple of an even share of the tokens that the step is sized and priced for; train redoes a step that needs more")
+	f.IntVar(&j.expertChunks, "expert-chunks", 1, "with ep, send the tokens in so many parts, so that one travels while the experts work on another")
 	f.Float64Var(&j.routerBiasRate, "router-bias-rate", 0, "balance experts by moving their routers' biases this much a step, such as 0.001 (default kept as loaded)")
 	f.StringVar(&j.dtype, "dtype", "", "compute type: f32, bf16, or fp8, which is bf16 with the layers' matmuls in 8 bits (default bf16, or f32 to train on the CPU)")
 	f.StringVar(&j.reduceDType, "reduce-dtype", "f32", "type of gradient reductions, f32 or bf16")
@@ -183,9 +186,9 @@ func (j *jobFlags) traceAloud(cmd *cobra.Command, args []string) (job, error) {
 }
 
 func (j *jobFlags) step(defaultDType string) (nn.Step, error) {
-	s := nn.Step{Batch: j.batch, Seq: j.seq, MicroBatch: j.microBatch, Packed: j.packed}
+	s := nn.Step{Batch: j.batch, Seq: j.seq, MicroBatch: j.microBatch, Packed: j.packed, Imbalance: j.imbalance}
 	s.Recipe = nn.Recipe{ZeRO: j.zero, NoSequenceParallel: !j.sequenceParallel, Interleave: j.interleave, CapacityFactor: j.capacityFactor,
-		RouterBiasRate: j.routerBiasRate}
+		RouterBiasRate: j.routerBiasRate, ExpertChunks: j.expertChunks}
 	if j.dtype != "" {
 		defaultDType = j.dtype
 	}
@@ -206,6 +209,10 @@ func (j *jobFlags) step(defaultDType string) (nn.Step, error) {
 		return s, fmt.Errorf("--zero is %d; choose from 1, 2, 3", j.zero)
 	case !(j.capacityFactor >= 0):
 		return s, errors.New("--capacity-factor must not be negative")
+	case !(j.imbalance >= 1):
+		return s, fmt.Errorf("--imbalance is %v; it is a multiple of an even share, and must be at least 1", j.imbalance)
+	case j.expertChunks < 1:
+		return s, errors.New("--expert-chunks must be positive")
 	case j.interleave < 1:
 		return s, errors.New("--interleave must be positive")
 	case j.microBatch < 1 && j.modelFlags.Changed("micro-batch"):

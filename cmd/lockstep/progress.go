@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -40,13 +41,19 @@ type stepResult struct {
 	Seconds         float64 `json:"seconds"`
 	PeakMemoryBytes int64   `json:"peak_memory_bytes"`
 	Skipped         bool    `json:"skipped,omitempty"`
+	Imbalance       float64 `json:"imbalance,omitempty"`
+	Redone          int     `json:"redone,omitempty"`
 	Fingerprint     string  `json:"fingerprint"`
+
+	room float64 // of the program that completed the step
 }
 
 func (r *stepResult) read(f *feed) error {
 	loss, lossErr := f.read(nn.Loss)
 	norm, normErr := f.read(nn.GradNorm)
 	r.Loss, r.GradNorm, r.Skipped = number(loss), number(norm), math.IsNaN(loss*0+norm*0)
+	routing := f.session.Routing()
+	r.Imbalance, r.Redone, r.room = routing.Imbalance, routing.Redone, routing.Room
 	return errors.Join(lossErr, normErr)
 }
 
@@ -59,6 +66,7 @@ type progress struct {
 	memory int64
 	log    *tensorboard.Writer // nil without --log-dir
 	early  []float64           // the seconds of the first steps
+	room   float64             // that of the last step, or 0
 }
 
 func newProgress(t *training) *progress { return &progress{training: t, memory: t.peakMemory()} }
@@ -72,6 +80,7 @@ func (p *progress) report(r stepResult) error {
 	if r.ValLoss != nil && math.IsNaN(float64(*r.ValLoss)*0) {
 		p.say("warning: the validation loss after step %d is %v", step, *r.ValLoss)
 	}
+	p.sayOfRoom(r)
 	p.compare(r)
 	p.logStep(r)
 	if p.asJSON {
@@ -83,14 +92,35 @@ func (p *progress) report(r stepResult) error {
 		return nil
 	}
 	p.shown = time.Now()
-	validated := ""
+	more := ""
+	if r.Imbalance > 0 {
+		more = fmt.Sprintf("  imbalance %.2f", r.Imbalance)
+	}
 	if r.ValLoss != nil {
-		validated = fmt.Sprintf("  validation loss %.4f", *r.ValLoss)
+		more += fmt.Sprintf("  validation loss %.4f", *r.ValLoss)
 	}
 	_, err := fmt.Fprintf(p.cmd.OutOrStdout(), "step %*d/%d  loss %.4f  grad norm %6.3f  %7s tokens/s  %s left%s\n",
 		len(fmt.Sprint(p.steps)), step+1, p.steps, loss, norm, units.Count(float64(p.step.Batch*p.step.Seq)/p.pace),
-		(time.Duration(p.pace*float64(p.steps-step-1)) * time.Second).String(), validated)
+		(time.Duration(p.pace*float64(p.steps-step-1)) * time.Second).String(), more)
 	return failed(err)
+}
+
+// sayOfRoom tells when the routing moves the training to another program than the step before had.
+func (p *progress) sayOfRoom(r stepResult) {
+	before := cmp.Or(p.room, p.step.Imbalance)
+	p.room = r.room
+	if r.room == 0 || r.room == before {
+		return
+	}
+	program := fmt.Sprintf("the program with room for %.4g", r.room)
+	if math.IsInf(r.room, 1) {
+		program = "the slowest program, which has room for any"
+	}
+	if r.Redone > 0 {
+		p.say("Step %d has a routing imbalance of %.2f, so it was redone; from here on the steps run in %s", r.Step, r.Imbalance, program)
+	} else {
+		p.say("Step %d has a routing imbalance of %.2f, and runs in %s", r.Step, r.Imbalance, program)
+	}
 }
 
 // reportValidation reports a validation that follows no step.
@@ -114,6 +144,10 @@ func (p *progress) compare(r stepResult) {
 	}
 	warm := slices.Sorted(slices.Values(p.early[warmUpSteps:]))
 	measured, e := warm[len(warm)/2], p.program.Estimate()
+	target := e.GPU
+	if r.room > 0 {
+		target += fmt.Sprintf(" and --imbalance %.4g", p.step.Imbalance)
+	}
 	p.say("A step takes %s; predicted for %s: %s (%+.1f%%)",
-		units.Seconds(measured), e.GPU, units.Seconds(e.StepSeconds), 100*(e.StepSeconds/measured-1))
+		units.Seconds(measured), target, units.Seconds(e.StepSeconds), 100*(e.StepSeconds/measured-1))
 }

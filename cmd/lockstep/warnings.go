@@ -62,7 +62,8 @@ func sayNotes(say func(format string, args ...any), model *nn.Model) {
 
 // warnOfIdle names the settings that the mesh gives no effect. They are no error, so that one script serves many meshes.
 func (j *jobFlags) warnOfIdle(say func(format string, args ...any), mesh graph.Mesh) {
-	for _, needs := range [][2]string{{"zero", "fsdp"}, {"sequence-parallel", "tp"}, {"schedule", "pp"}, {"interleave", "pp"}} {
+	for _, needs := range [][2]string{{"zero", "fsdp"}, {"sequence-parallel", "tp"}, {"schedule", "pp"}, {"interleave", "pp"},
+		{"imbalance", "ep"}, {"expert-chunks", "ep"}} {
 		if f := j.modelFlags.Lookup(needs[0]); !strings.EqualFold(f.Value.String(), f.DefValue) && mesh.Size(needs[1]) == 1 {
 			say("warning: --%s has no effect on a mesh without %s", needs[0], needs[1])
 		}

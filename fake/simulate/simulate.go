@@ -57,7 +57,7 @@ func alone(p *lir.Program, mesh ir.Mesh, pricer *cost.Pricer) (step perf.Step, p
 			n := l.instr.Node
 			if l.instr.Kind == lir.Launch {
 				if n.Phase != ir.Recompute {
-					step.Flops += times * n.Flops()
+					step.Flops += times * n.MeanFlops()
 				}
 				if pricer.Framework == nil {
 					countFallback(&step, l.instr, pricer.GPU.Capability(), times*(l.end-l.start))

@@ -34,7 +34,9 @@ type Options struct {
 // A Result is a plan and how it came about.
 type Result struct {
 	*lir.Plan
-	builds []*build // by program
+	builds     []*build // by program
+	given      *ir.Job
+	lastResort *Result
 }
 
 // Job is Fit for callers that need a plan within the limit.
@@ -49,6 +51,19 @@ func Job(job *ir.Job, o Options) (*lir.Plan, error) {
 // Fit compiles a job, which it leaves unchanged. One that cannot meet the limit still gets a plan,
 // and then Overflow says why.
 func Fit(job *ir.Job, o Options) (*Result, error) {
+	r, err := FitFirst(job, o)
+	if err != nil {
+		return r, err
+	}
+	return r, r.AddRoomier()
+}
+
+// FitFirst is Fit without the roomier programs that a job with experts may need. It serves to rank layouts, since
+// the step that is priced is the same.
+func FitFirst(job *ir.Job, o Options) (*Result, error) { return fitWithin(job, o, nil) }
+
+// fitWithin gives each program a limit of its own, unless limits is nil.
+func fitWithin(job *ir.Job, o Options, limits []int64) (*Result, error) {
 	if o.Target.GPU.Name == "" {
 		o.Target = DefaultTarget()
 	}
@@ -69,10 +84,13 @@ func Fit(job *ir.Job, o Options) (*Result, error) {
 	if err := check.Job(job); err != nil {
 		return nil, err
 	}
-	scheduled := &ir.Job{Mesh: job.Mesh, Assignment: job.Assignment, After: passes.Names()[allPasses-1]}
-	r := &Result{Plan: &lir.Plan{Job: scheduled, Foreign: o.Target.Framework != nil}}
+	scheduled := &ir.Job{Mesh: job.Mesh, Assignment: job.Assignment, After: passes.Names()[allPasses-1], Routing: job.Routing}
+	r := &Result{Plan: &lir.Plan{Job: scheduled, Foreign: o.Target.Framework != nil}, given: job}
 	ranks, transfers := job.Ranks(), job.TransferGroup()
 	for i, g := range job.Programs {
+		if limits != nil {
+			o.MemoryLimit = limits[i]
+		}
 		r.builds = append(r.builds, &build{Options: o, traced: g, from: from, rank: ranks[i][0], transfers: transfers})
 	}
 	if err := fitAll(r.builds, config); err != nil {
@@ -141,7 +159,7 @@ func (r *Result) After(pass string) (*ir.Job, error) {
 	if err != nil {
 		return nil, err
 	}
-	job := &ir.Job{Mesh: r.Job.Mesh, Assignment: r.Job.Assignment, After: pass}
+	job := &ir.Job{Mesh: r.Job.Mesh, Assignment: r.Job.Assignment, After: pass, Routing: r.Job.Routing}
 	for _, b := range r.builds {
 		if next < b.from {
 			return nil, fmt.Errorf("the graph was saved after pass %s", passes.Names()[b.from-1])

@@ -21,6 +21,12 @@ func (e *OverflowError) Error() string { return e.text }
 
 // Overflow returns an *OverflowError if some program is past the limit.
 func (r *Result) Overflow() error {
+	if last := r.lastResort; last != nil {
+		if err := last.Overflow(); err != nil {
+			return &OverflowError{fmt.Sprintf("if every token picks the experts of one rank, then even in %d turns, %v",
+				last.Job.Routing.Turns, err)}
+		}
+	}
 	i := slices.IndexFunc(r.builds, func(b *build) bool { return !b.fits(b.best) })
 	if i < 0 {
 		return nil

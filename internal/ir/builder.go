@@ -57,6 +57,9 @@ type Builder struct {
 	gradStart int // nodes before this one belong to an earlier call of Grad
 	shared    *sharedTrace
 	finishers []func() // run when the trace ends
+
+	peaks     []*Value // the sums of peakOfTrip's terms
+	routedAll *Value   // nil until the ranks have agreed on it
 }
 
 // NewBuilder starts an empty graph on a valid mesh.

@@ -35,12 +35,17 @@ func (c *chunkTrace) trace(backprop Backprop) []*Value {
 	counter := b.Apply(Accumulate, nil, c.startSum(Type{DType: I64}), b.Scalar(I64, 1))
 	b.loop.index = b.Apply(Sub, nil, counter, b.Scalar(I64, 1))
 	out := in
-	for _, part := range c.model[first:end] {
-		out = slices.Clone(part(b.loop.index, slices.Clone(out)))
-		b.Pos = c.pos
-		for i, v := range out {
-			out[i] = b.Resolve(v, "the next stage")
+	peak := b.peakOfTrip(int64(c.shape.MicroBatches), func() {
+		for _, part := range c.model[first:end] {
+			out = slices.Clone(part(b.loop.index, slices.Clone(out)))
+			b.Pos = c.pos
+			for i, v := range out {
+				out[i] = b.Resolve(v, "the next stage")
+			}
 		}
+	})
+	if peak != nil {
+		b.peaks = append(b.peaks, c.sum(peak))
 	}
 	if c.isLast() {
 		if len(out) != 1 || len(out[0].Type.Shape) != 0 || notFloat(out[0].Type) {

@@ -21,6 +21,8 @@ type Job struct {
 	Traced *Job
 	// Comment, if set, gives what the text form writes after a node, for people alone.
 	Comment func(*Node) string
+	// Routing is nil unless the job was traced with a Room.
+	Routing *Routing
 }
 
 // NewJob gathers programs into a job, and marks the collectives that must be effects in it.
@@ -93,18 +95,22 @@ func (j *Job) Ranks() [][]int {
 // A sharedTrace is what the builders of one job have in common.
 type sharedTrace struct {
 	cutting *cutting
+	routing *Routing
 	agreed  map[*Node]bool // the sums that the stages that share a state have made together
 }
 
 // Trace runs a function once for each class of ranks that it can tell apart through
 // Builder.Position, and keeps the distinct programs.
 func Trace(mesh Mesh, f func(*Builder)) (*Job, error) {
+	return trace(mesh, &sharedTrace{agreed: map[*Node]bool{}}, f)
+}
+
+func trace(mesh Mesh, shared *sharedTrace, f func(*Builder)) (*Job, error) {
 	if err := mesh.Validate(); err != nil {
 		return nil, err
 	}
 	var programs []*Graph
 	var manual Axes
-	shared := &sharedTrace{agreed: map[*Node]bool{}}
 	assignment := slices.Repeat([]int32{-1}, mesh.Ranks())
 	for rank := range assignment {
 		if assignment[rank] >= 0 {

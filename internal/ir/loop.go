@@ -36,6 +36,8 @@ type loopState struct {
 	index *Value // the trip number while a loop body is being traced
 	trips int    // bodies traced so far
 	draws uint64 // random tensors drawn so far; every copy of a body repeats the same numbers
+	// demands are those of the loop body that is being traced, or else those outside any loop.
+	demands []demand
 }
 
 // Loop returns the sums of what body returns for index 0 to count-1. Body is traced at most three
@@ -50,12 +52,17 @@ func (b *Builder) Loop(count int64, body func(index *Value) []*Value) []*Value {
 	}
 	draws, pos := b.loop.draws, b.Pos
 	var sums []*Value
+	var peak *Value
 	trip := func(index *Value, add *Op) {
 		b.loop.trips++
 		b.loop.index, b.loop.draws, b.Trip = index, draws, b.loop.trips
 		clear(b.reshards)
-		terms := slices.Clone(body(index))
-		b.Pos = pos
+		var terms []*Value
+		term := b.peakOfTrip(count, func() { terms = slices.Clone(body(index)) })
+		if term != nil && peak != nil {
+			term = b.Apply(add, nil, peak, term)
+		}
+		peak, b.Pos = term, pos
 		if add != nil && len(terms) != len(sums) {
 			b.Fail("accumulate: the body returned %d values, then %d", len(sums), len(terms))
 		}
@@ -82,6 +89,9 @@ func (b *Builder) Loop(count int64, body func(index *Value) []*Value) []*Value {
 	}
 	if count > 1 {
 		trip(b.Scalar(I64, float64(count-1)), Add)
+	}
+	if peak != nil {
+		b.peaks = append(b.peaks, peak)
 	}
 	return sums
 }

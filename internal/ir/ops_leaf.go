@@ -213,5 +213,5 @@ func (b *Builder) Update(name string, x *Value) {
 	if x.Type.DType == want.DType && slices.Equal(x.Type.Shape, want.Shape) {
 		x = b.reshard(x, want, "its update")
 	}
-	b.ApplyAll(Update, NameAttrs{Name: name}, nil, x)
+	b.ApplyAll(Update, NameAttrs{Name: name}, nil, b.unlessOverflowed(b.state(name), x))
 }

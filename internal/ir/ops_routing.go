@@ -30,6 +30,8 @@ type GroupedMatMulAttrs struct {
 	attrs
 	// ExpectedRows, unless 0, is how many rows the runs are expected to cover. Only the price depends on it.
 	ExpectedRows int64 `text:"size"`
+	// EvenRows, unless 0, is the mean of that over all ranks, where ExpectedRows is the busiest rank's.
+	EvenRows     int64 `text:"even"`
 	Untransposed bool  `text:"inverse"`
 	// If Gathered, a fourth operand [r] picks the rows from the first, as the indices of a Gather do.
 	Gathered bool `text:"gathered"`
@@ -44,6 +46,7 @@ type GroupedMatMulAttrs struct {
 type GroupedOuterAttrs struct {
 	attrs
 	ExpectedRows int64 `text:"size"`
+	EvenRows     int64 `text:"even"`
 	DType        DType `text:"dtype"` // of the result, if it is wider than the operands'
 }
 
@@ -135,7 +138,7 @@ func init() {
 				b.Fail("a grouped_matmul that gathers, or has a body or scales, has no gradient")
 			}
 			if wanted[0] {
-				back := GroupedMatMulAttrs{ExpectedRows: a.ExpectedRows, Untransposed: !a.Untransposed}
+				back := GroupedMatMulAttrs{ExpectedRows: a.ExpectedRows, EvenRows: a.EvenRows, Untransposed: !a.Untransposed}
 				back.Rounding, _ = a.gradients()
 				grads[0] = b.Apply(GroupedMatMul, back, dy, w, ends)
 			}
@@ -143,7 +146,7 @@ func init() {
 				x, dy = dy, x
 			}
 			if wanted[1] {
-				grads[1] = b.Apply(GroupedOuter, GroupedOuterAttrs{ExpectedRows: a.ExpectedRows}, dy, x, ends)
+				grads[1] = b.Apply(GroupedOuter, GroupedOuterAttrs{ExpectedRows: a.ExpectedRows, EvenRows: a.EvenRows}, dy, x, ends)
 			}
 			return grads
 		}}
@@ -224,6 +227,21 @@ func groupedFlops(n *Node) float64 {
 		weights = n.Out[0]
 	}
 	return 2 * float64(n.GroupedForm().Rows) * float64(weights.Local[0]) * float64(weights.Local[2])
+}
+
+// MeanFlops is a node's Flops on the average rank. It is less only for experts that are priced as the busiest rank's.
+func (n *Node) MeanFlops() float64 {
+	var even int64
+	switch a := n.Attrs.(type) {
+	case GroupedMatMulAttrs:
+		even = a.EvenRows
+	case GroupedOuterAttrs:
+		even = a.EvenRows
+	}
+	if even <= 0 {
+		return n.Flops()
+	}
+	return n.Flops() * min(float64(even)/float64(n.GroupedForm().Rows), 1)
 }
 
 // groupedBytes leaves out the factors' rows after the last run, which are never read.

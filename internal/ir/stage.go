@@ -40,7 +40,7 @@ func (b *Builder) Cut(axis Part, shape pipeline.Shape, parts []ModelPart) *Pipel
 	if c := b.shared.cutting; c.shape != shape || len(c.parts) != len(parts) {
 		b.Fail("pipeline: a job has one, with the same options and parts on all ranks")
 	}
-	return &PipelineStage{cutting: b.shared.cutting, b: b, axis: axis, stage: b.Position(Axes{axis}), model: parts,
+	return &PipelineStage{cutting: b.Room().inLeastMemory(b.shared.cutting), b: b, axis: axis, stage: b.Position(Axes{axis}), model: parts,
 		sections: map[pipeline.Task]int{}}
 }
 

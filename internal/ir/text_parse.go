@@ -40,10 +40,13 @@ func ParseJob(filename string, text []byte) (*Job, error) {
 
 type parser struct {
 	scanner
-	filename string
-	version  string
-	mesh     Mesh
-	after    string
+	filename     string
+	version      string
+	mesh         Mesh
+	after        string
+	routing      *Routing
+	following    string // the text of the job's last resort
+	isLastResort bool
 
 	programs   []*Graph
 	assignment []int32        // -1 until a program line names the rank
@@ -68,14 +71,17 @@ func (p *parser) job() *Job {
 		p.programBlocks()
 	}
 	job := NewJob(p.mesh, p.programs, p.assignment)
-	job.After = p.after
+	job.After, job.Routing = p.after, p.routing
 	for n, effect := range p.effects {
 		n.Effect = effect
+	}
+	if job.Routing.CanOverflow() && !p.isLastResort {
+		job.Routing.LastResort = p.lastResort()
 	}
 	return job
 }
 
-// header reads the version, mesh and after lines, and reports whether it stands on a further line.
+// header reads the version, mesh, after and room lines, and reports whether it stands on a further line.
 func (p *parser) header() bool {
 	if !p.nextLine() || !p.acceptWord("lockstep") || !p.acceptWord("graph") {
 		p.fail("a graph begins with the line %q", "lockstep graph "+textVersion)
@@ -95,6 +101,10 @@ func (p *parser) header() bool {
 			p.expected("the name of a pass")
 		}
 		p.endLine()
+		more = p.nextLine()
+	}
+	if p.version != version1 && p.acceptWord("room") {
+		p.room()
 		more = p.nextLine()
 	}
 	return more

@@ -14,12 +14,24 @@ const textVersion = "2"
 
 // WriteText writes the job in the form that ParseJob reads; docs/graph-format.md describes it.
 func (j *Job) WriteText(w io.Writer) error {
+	if err := j.writeAlone(w); err != nil || !j.Routing.CanOverflow() {
+		return err
+	}
+	last, err := j.Routing.lastResort()
+	if err != nil {
+		return err
+	}
+	return last.writeAlone(w)
+}
+
+func (j *Job) writeAlone(w io.Writer) error {
 	p := &printer{out: bufio.NewWriterSize(w, 64<<10), job: j, unlike: j.UnlikeAxes()}
-	p.add("lockstep graph ", textVersion).endLine()
+	p.add(firstLine, textVersion).endLine()
 	p.add(strings.TrimSpace("mesh " + j.Mesh.String())).endLine()
 	if j.After != "" {
 		p.add("after ", j.After).endLine()
 	}
+	p.room()
 	if len(j.Programs) == 1 {
 		p.graph(j.Programs[0], "")
 		return p.out.Flush()

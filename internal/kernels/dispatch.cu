@@ -54,8 +54,8 @@ KERNEL(256) choice_dots(const u32* places, const Row* rows, const Row* x, T* dot
   const u32 place = places[choice];
   W sum[1] = {};
 #pragma unroll 4
-  for (Index pack = threadIdx.x % 32; pack < packs; pack += 32) {
-    const Row row = place < r ? rows[u64(place) * packs + pack] : Row{}, token = x[choice / K * packs + pack];
+  for (Index pack = threadIdx.x % 32; place < r && pack < packs; pack += 32) {
+    const Row row = rows[u64(place) * packs + pack], token = x[choice / K * packs + pack];
     UNROLLED(i, V) sum[0] += row[i] * token[i];
   }
   across<32>(sum, Add());

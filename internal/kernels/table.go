@@ -67,6 +67,7 @@ var all = []Kernel{
 	{Name: "gather", Ops: ops(ir.Gather, ir.Permute), Generate: gather},
 	{Name: "scatter", Ops: ops(ir.Scatter), Generate: scatter, Workspace: scatterWorkspace},
 	{Name: "sort_ids", Ops: ops(ir.SortIDs), Generate: sortIDs},
+	{Name: "assign_slots", Ops: ops(ir.AssignSlots), Generate: assignSlots},
 	{Name: "positions", Ops: ops(ir.Iota, ir.Random), Generate: positions},
 	{Name: "shard", Ops: ops(ir.Shard), Generate: shard},
 	// Lowering makes an elementwise copy of each part that is not in place already.

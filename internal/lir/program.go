@@ -22,6 +22,9 @@ type Plan struct {
 	Checked bool
 	// Foreign says that it was compiled for another framework's kernels, so it can only be estimated.
 	Foreign bool
+	// Roomier, unless nil, gives the plans that take over when routing overflows this one's exchanges, the
+	// smallest first. They are checked, and they fit its arenas. See Link.
+	Roomier func() ([]*Plan, error)
 }
 
 // ProgramOf is the program that a rank runs, as backends take it: no call has Slots, so every address
@@ -71,7 +74,8 @@ type Program struct {
 	// Peak lists what the arena holds when it is fullest.
 	Peak []Resident
 
-	binding func() *Program // nil unless calls have Slots
+	binding func() *Program // nil unless calls have Slots, or the plan is linked
+	roomier []Variant
 }
 
 // A Resident is a buffer, known by the node that first writes or names it.

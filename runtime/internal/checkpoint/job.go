@@ -64,6 +64,7 @@ func (j Job) interruption(ctx context.Context) error {
 func (j Job) describe(notes Notes) (*manifest, []*state) {
 	plan := j.Session.Plan()
 	m := &manifest{Step: j.Session.Steps(), Notes: notes, Mesh: plan.Job.Mesh.String(), Tensors: map[string]*entry{}}
+	m.Sizing = j.Session.Sizing()
 	states := slices.DeleteFunc(statesOf(plan), func(s *state) bool { return j.Unsaved[s.name] })
 	for _, s := range states {
 		m.Tensors[s.name] = &entry{DType: s.DType.String(), Shape: append([]int64{}, s.Shape...), PerRank: s.perRank}

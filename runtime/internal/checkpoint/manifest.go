@@ -18,6 +18,7 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/safetensors"
 	"github.com/lockstep-ml/lockstep/internal/units"
+	"github.com/lockstep-ml/lockstep/runtime/internal/session"
 )
 
 const (
@@ -48,6 +49,7 @@ type manifest struct {
 	Notes
 	Mesh    string            `json:"mesh"`
 	Tensors map[string]*entry `json:"tensors"`
+	Sizing  session.Sizing    `json:"sizing,omitzero"`
 }
 
 type entry struct {

@@ -40,6 +40,7 @@ func (j Job) Restore(ctx context.Context, dir, model string) (*Notes, error) {
 		return nil, err
 	}
 	j.Session.Resume(m.Step)
+	j.Session.Resize(m.Sizing)
 	return &m.Notes, nil
 }
 

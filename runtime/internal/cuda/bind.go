@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/kernels"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/cudnn"
@@ -77,6 +78,8 @@ func (b *binder) bindInstr(block int, in *lir.Instr, afterLaunch bool, slot *act
 		b.later(in, slot, func() (action, error) { return b.compiler.bind(launches...) })
 	case in.Kind == lir.Communicate:
 		*slot = b.bindCollective(located)
+	case in.Node.Op == ir.AssignSlots && b.options.StandIn != nil:
+		b.later(in, slot, func() (action, error) { return b.compiler.bind(kernels.ExpectedSlots(located)...) })
 	default:
 		b.bindLaunch(block, in, located, afterLaunch, slot)
 	}

@@ -116,8 +116,11 @@ func (r *Rank) captureStep(ctx context.Context) error {
 			return nil
 		}
 	}
-	for _, call := range r.program.Schedule {
-		if r.graphs[call.Block] == 0 {
+	for _, variant := range r.program.Variants() {
+		for _, call := range variant.Schedule {
+			if r.graphs[call.Block] != 0 {
+				continue
+			}
 			if err := errors.Join(context.Cause(ctx), r.capture(call.Block)); err != nil {
 				return err
 			}

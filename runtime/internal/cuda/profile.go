@@ -18,13 +18,18 @@ type Timing struct {
 
 // Profile runs one step, outside its graphs, and times each launch and collective. The events round
 // each add a few microseconds. Timings are in the order of the blocks and their instructions.
-func (r *Rank) Profile(ctx context.Context) ([]Timing, error) {
-	p := profiler{Rank: r, totals: map[*lir.Instr]time.Duration{}}
+func (r *Rank) Profile(ctx context.Context) ([]Timing, error) { return r.ProfileVariant(ctx, 0) }
+
+// ProfileVariant is Profile for one of the program's Variants.
+func (r *Rank) ProfileVariant(ctx context.Context, variant int) ([]Timing, error) {
+	program := *r.program
+	program.Schedule = program.Variants()[variant].Schedule
+	p := profiler{Rank: r, schedule: program.Schedule, totals: map[*lir.Instr]time.Duration{}}
 	if err := r.run(func() error { return p.step(ctx) }); err != nil {
 		return nil, err
 	}
 	var timings []Timing
-	for block, times := range timesInStep(r.program) {
+	for block, times := range timesInStep(&program) {
 		instrs := r.program.Blocks[block].Instrs
 		for _, batch := range lir.Batches(instrs) {
 			total, ran := p.totals[&batch[0]]
@@ -47,11 +52,12 @@ func (r *Rank) Profile(ctx context.Context) ([]Timing, error) {
 
 type profiler struct {
 	*Rank
-	totals map[*lir.Instr]time.Duration
+	schedule []lir.Call
+	totals   map[*lir.Instr]time.Duration
 }
 
 func (p *profiler) step(ctx context.Context) error {
-	for _, call := range p.program.Schedule {
+	for _, call := range p.schedule {
 		more, err := p.owned.newEvents(max(2*len(p.actions[call.Block])-len(p.clocks), 0), driver.NewTimingEvent)
 		if err != nil {
 			return err

@@ -68,7 +68,10 @@ func choiceDots(l *launch, w *workspace) {
 	rows := l.in[1]
 	row, token, dots := take[float64](w, rows.size(1)), take[float64](w, rows.size(1)), take[float64](w, l.out[0].elements)
 	for j, c := range choicesOf(l, w, rows.size(0)) {
-		c.read(row, rows)
+		if c.row < 0 {
+			continue
+		}
+		readRow(row, rows, c.row)
 		readRow(token, l.in[2], c.token)
 		for i, x := range row {
 			dots[j] += x * token[i]

@@ -26,6 +26,7 @@ var kernelMakers = map[*ir.Op]func(*launch) kernel{
 	ir.Gather:        plain(gather),
 	ir.Permute:       plain(gather),
 	ir.SortIDs:       plain(sortIDs),
+	ir.AssignSlots:   plain(assignSlots),
 	ir.GroupedMatMul: fusedGrouped(byPrecision(groupedMatMul[float32], groupedMatMul[float64])),
 	ir.GroupedOuter:  byPrecision(groupedOuter[float32], groupedOuter[float64]),
 	ir.Dispatch:      plain(dispatch),

@@ -8,7 +8,7 @@ import (
 )
 
 func routingCases() []Case {
-	return []Case{sortCase(), permuteCase(), groupedCase(false), groupedCase(true), fusedGroupedCase(),
+	return []Case{sortCase(), slotsCase(), permuteCase(), groupedCase(false), groupedCase(true), fusedGroupedCase(),
 		routeCase(ir.Dispatch, false), routeCase(ir.Dispatch, true), routeCase(ir.Combine, false), routeCase(ir.Combine, true)}
 }
 
@@ -32,6 +32,49 @@ func sortCase() Case {
 				tabulate(ir.I32, []int64{values}, func(i []int64) float64 {
 					return sum(count, func(j int64) float64 { return truth(key(int(j)) <= int(i[0])) })
 				}),
+			}
+		}}
+}
+
+// slotsCase has choices that name no expert, and more tokens for some ranks than their blocks hold.
+func slotsCase() Case {
+	const tokens, k, ranks, perRank, block = 13, 3, 3, 2, 7
+	return Case{Name: "assign_slots", DTypes: []ir.DType{ir.I32}, operands: []operand{data(tokens, k).oneOf(-1, 0, 1, 1, 2, 3, 5, 6).noGrad()},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			return b.ApplyAll(ir.AssignSlots, ir.AssignSlotsAttrs{Ranks: ranks, PerRank: perRank, Block: block}, nil, x...)
+		},
+		want: func(e env) []tensor {
+			rankOf := func(token, j int64) int64 { return (int64(e.x[0].at(token, j))+perRank)/perRank - 1 }
+			visitors := map[int64][]int64{}
+			for i := range int64(tokens * k) {
+				if rank := rankOf(i/k, i%k); !slices.Contains(visitors[rank], i/k) {
+					visitors[rank] = append(visitors[rank], i/k)
+				}
+			}
+			tokenIn := func(slot int64) int64 {
+				if own := visitors[slot/block]; slot%block < int64(len(own)) {
+					return own[slot%block]
+				}
+				return -1
+			}
+			return []tensor{
+				e.x[0].like(func(i []int64) float64 {
+					rank := rankOf(i[0], i[1])
+					position := int64(slices.Index(visitors[rank], i[0]))
+					repeats := sum(i[1], func(j int64) float64 { return truth(rankOf(i[0], j) == rank) })
+					if rank < 0 || rank >= ranks || position >= block || repeats > 0 {
+						return -1
+					}
+					return float64(rank*block + position)
+				}),
+				tabulate(ir.I32, []int64{ranks * block}, func(i []int64) float64 { return float64(tokenIn(i[0])) }),
+				tabulate(ir.I32, []int64{ranks * block, k}, func(i []int64) float64 {
+					if token, rank := tokenIn(i[0]), i[0]/block; token >= 0 && rankOf(token, i[1]) == rank {
+						return e.x[0].at(token, i[1]) - float64(rank*perRank)
+					}
+					return -1
+				}),
+				tabulate(ir.I32, []int64{ranks}, func(i []int64) float64 { return float64(len(visitors[i[0]])) }),
 			}
 		}}
 }

@@ -32,6 +32,7 @@ type Session struct {
 	ran     bool  // whether the outputs have values
 	failure error // once set, only Close works
 	turn    *turn
+	routing routing
 }
 
 type rankTensor struct {
@@ -60,11 +61,8 @@ func begin(ctx context.Context, plan *lir.Plan, ranks map[int]backend.Rank, seed
 	}
 	var err error
 	for _, rank := range s.order {
-		p := plan.ProgramOf(rank)
-		for _, c := range p.Constants {
-			err = errors.Join(err, ranks[rank].Write(c.Offset, element.Encode(c.DType, c.Values)))
-		}
-		for _, t := range p.Tensors {
+		err = errors.Join(err, s.writeConstants(rank, 0))
+		for _, t := range plan.ProgramOf(rank).Tensors {
 			if t.Op == ir.Input {
 				s.unset[rankTensor{rank, t.Name}] = true
 			}
@@ -126,7 +124,7 @@ func (s *Session) Ready() error {
 	return nil
 }
 
-// Enqueue begins one step.
+// Enqueue begins one step. If the session watches its routing, it waits for the step too.
 func (s *Session) Enqueue(ctx context.Context) error {
 	if err := s.Ready(); err != nil {
 		return err
@@ -134,22 +132,33 @@ func (s *Session) Enqueue(ctx context.Context) error {
 	if err := s.takeTurn(ctx); err != nil {
 		return err
 	}
+	return s.count(ctx, func(variant int) error {
+		return s.start(ctx, s.steps-1, func(p *lir.Program) []lir.Call { return p.Variants()[variant].Schedule })
+	})
+}
+
+// count takes the next step, with a function that begins an attempt at it.
+func (s *Session) count(ctx context.Context, attempt func(variant int) error) error {
 	s.steps, s.ran = s.steps+1, true
-	return s.start(ctx, s.steps-1, func(p *lir.Program) []lir.Call { return p.Schedule })
+	if s.routing.rooms == nil {
+		return attempt(0)
+	}
+	return s.runRouted(ctx, attempt)
 }
 
 // StepBy is Step for a caller that runs the step on the ranks itself, as a profiler does. The step gets its
 // own random numbers and is counted, and its failure spoils the session.
-func (s *Session) StepBy(ctx context.Context, run func() error) error {
+func (s *Session) StepBy(ctx context.Context, run func(variant int) error) error {
 	if err := cmp.Or(s.Ready(), s.Wait(ctx)); err != nil {
 		return err
 	}
 	if err := s.each(ctx, func(rank int, _ backend.Rank) error { return s.writeKey(rank, s.steps) }); err != nil {
 		return err
 	}
-	s.steps, s.ran = s.steps+1, true
-	s.failure = run()
-	return s.failure
+	return s.count(ctx, func(variant int) error {
+		s.failure = run(variant)
+		return s.failure
+	})
 }
 
 func (s *Session) start(ctx context.Context, step int64, calls func(*lir.Program) []lir.Call) error {

@@ -1,0 +1,123 @@
+package main
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-ml/lockstep"
+)
+
+const expertsJob = " --model testdata/experts.json --batch 8 --seq 32"
+
+type routedStep struct {
+	Loss, Imbalance float64
+	GradNorm        float64 `json:"grad_norm"`
+	ValLoss         float64 `json:"val_loss"`
+	Redone          int
+}
+
+// skewedTraining is a command line whose text is varied for one step. After that it is one letter, so that all tokens
+// pick the same experts. It validates on that letter too.
+func skewedTraining(t *testing.T, flags string) []string {
+	var text []byte
+	for i := range 8 * 32 {
+		text = append(text, byte(' '+i%95))
+	}
+	same := strings.Repeat("a", 1000)
+	return append(smallTraining(t, expertsJob+" --lr 0.001 --steps 4 --val-every 2 --val-steps 1 "+flags),
+		"--data", fileHolding(t, "text.txt", string(text)+same), "--val-data", fileHolding(t, "held.txt", same))
+}
+
+func routedSteps(t *testing.T, c *child) (steps []routedStep) {
+	c.exits(0)
+	for line := range strings.Lines(c.stdout()) {
+		var step routedStep
+		require.NoError(t, json.Unmarshal([]byte(line), &step))
+		steps = append(steps, step)
+	}
+	return steps
+}
+
+// overflowGivesOneRanksResult trains on a mesh whose first program holds the first step, and not the second.
+func overflowGivesOneRanksResult(t *testing.T, flags, mesh string, tolerance float64) {
+	t.Parallel()
+	alone, spread := spawn(t, skewedTraining(t, flags)), spawn(t, skewedTraining(t, flags+" --imbalance 1.9 --mesh "+mesh))
+	want, got := routedSteps(t, alone), routedSteps(t, spread)
+	t.Logf("%+v\n%+v", want, got)
+	require.Len(t, got, 4)
+	require.Positive(t, got[3].ValLoss)
+	highest := 1.9
+	for i, step := range got {
+		require.InDelta(t, want[i].Loss, step.Loss, tolerance, "step %d", i)
+		require.InDelta(t, want[i].ValLoss, step.ValLoss, tolerance, "step %d", i)
+		require.InEpsilon(t, want[i].GradNorm, step.GradNorm, 5*tolerance, "step %d", i)
+		if step.Imbalance <= highest {
+			require.Zero(t, step.Redone, "step %d has no more skew than there was room for", i)
+		}
+		highest = max(highest, step.Imbalance)
+	}
+	require.Zero(t, got[0].Redone)
+	require.Positive(t, got[1].Redone)
+	require.Contains(t, spread.stderr(), "so it was redone")
+}
+
+func TestOverflowGivesOneRanksResult(t *testing.T) {
+	for name, c := range map[string]struct {
+		flags, mesh string
+		tolerance   float64
+	}{
+		"pipeline": {"", "pp=2,ep=4 --micro-batch 2", 1e-4},
+		"LoRA":     {"--lora 4", "ep=4 --expert-chunks 2 --recompute full", 1e-4},
+		"fp8":      {"--dtype fp8", "ep=4", 2e-2},
+	} {
+		t.Run(name, func(t *testing.T) { overflowGivesOneRanksResult(t, c.flags, c.mesh, c.tolerance) })
+	}
+}
+
+func TestGPUOverflowGivesOneRanksResult(t *testing.T) {
+	if _, _, err := lockstep.LocalHardware(); err != nil {
+		t.Skip("needs a GPU:", err)
+	}
+	const shared = "--device cuda --share-gpu "
+	t.Run("f32", func(t *testing.T) { overflowGivesOneRanksResult(t, shared, "ep=4", 1e-4) })
+	t.Run("bf16", func(t *testing.T) {
+		overflowGivesOneRanksResult(t, shared+"--dtype bf16", "ep=4 --expert-chunks 2", 2e-2)
+	})
+	t.Run("fp8", func(t *testing.T) { overflowGivesOneRanksResult(t, shared+"--dtype fp8", "ep=4", 2e-2) })
+}
+
+func TestARunResumesInTheRoomThatItHadReached(t *testing.T) {
+	t.Parallel()
+	const mesh = "--mesh ep=4 --imbalance 1.9"
+	saving := mesh + " --checkpoint " + t.TempDir()
+	want := routedSteps(t, spawn(t, skewedTraining(t, mesh)))
+	got := routedSteps(t, spawn(t, skewedTraining(t, saving+" --steps 2")))
+	require.Equal(t, want, append(got, routedSteps(t, spawn(t, skewedTraining(t, saving)))...))
+}
+
+func TestEstimateNamesAndPricesItsImbalance(t *testing.T) {
+	estimate := func(flags string) (assumes string, sent float64) {
+		e := jsonLines(t, "estimate --mesh ep=4"+expertsJob+" --seq 64 "+flags)[0]
+		for _, line := range e["assumes"].([]any) {
+			assumes += line.(string)
+		}
+		for _, c := range e["collectives"].([]any) {
+			if c := c.(map[string]any); c["op"] == "all_to_all" {
+				sent += c["bytes"].(float64)
+			}
+		}
+		return assumes, sent
+	}
+	assumes, sent := estimate("")
+	require.Contains(t, assumes, "imbalance is 1.25")
+	assumes, more := estimate("--imbalance 2")
+	require.Contains(t, assumes, "imbalance is 2:")
+	require.InEpsilon(t, 2/1.25, more/sent, 0.02)
+
+	refused := invoke(t, "estimate --mesh ep=4 --imbalance 0.5"+expertsJob)
+	require.Equal(t, exitBadInput, refused.status)
+	require.Contains(t, refused.stderr, "at least 1")
+}

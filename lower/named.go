@@ -1,0 +1,26 @@
+package lower
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+)
+
+// putNamedFirst orders the buffers so that the key, the inputs, the states and the outputs begin the arena, whatever
+// else the program holds and however it is scheduled. A job's roomier programs then find them at the same offsets.
+func (m *memory) putNamedFirst() {
+	var given, outputs, rest []*buffer
+	for _, b := range m.buffers {
+		switch {
+		case !b.permanent || b.Node.Op == ir.Const:
+			rest = append(rest, b)
+		case b.Node.Op == ir.Output:
+			outputs = append(outputs, b)
+		default:
+			given = append(given, b)
+		}
+	}
+	slices.SortFunc(outputs, func(a, b *buffer) int { return cmp.Compare(a.Node.Name(), b.Node.Name()) })
+	m.buffers = slices.Concat(given, outputs, rest)
+}
