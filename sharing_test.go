@@ -78,6 +78,19 @@ func TestSharedState(t *testing.T) {
 	requireSharing(t, lockstep.Host, programOf(t, "dp=2", doubling(8, l)), programOf(t, "dp=2", looking(8, l)))
 }
 
+func TestAWeightInFP8FollowsTheSessionThatUpdatesIt(t *testing.T) {
+	training := opened(t, programOf(t, "", doubling(8, graph.Layout{})), lockstep.RunOptions{Backend: lockstep.Host})
+	frozen := opened(t, programOf(t, "", func(b *graph.Builder) {
+		x := b.State("x", graph.BF16, []int{2, 8}, graph.Layout{}, graph.Constant(0.125))
+		w := weights(b, 8, graph.Layout{}).Cast(graph.BF16)
+		b.FP8(func() { b.Output("mean", x.MatMul(w).Cast(graph.F32).Mean()) })
+		b.Update(x, x.Abs())
+	}), lockstep.RunOptions{ShareState: training})
+	require.EqualValues(t, 1, meanOf(t, frozen))
+	stepTimes(t, training, 2)
+	require.EqualValues(t, 4, meanOf(t, frozen))
+}
+
 func TestGPUSharedState(t *testing.T) {
 	if _, _, err := lockstep.LocalHardware(); err != nil {
 		t.Skip("needs a GPU: ", err)

@@ -68,6 +68,9 @@ func (l *lowering) run() (err error) {
 	p.ArenaBytes, p.Peak = l.memory.place(), peak(l.memory.buffers)
 	p.Key = lir.Span{Offset: l.memory.key.offset, Bytes: ir.I64.Size()}
 	l.describeTensors()
+	if err := l.lowerOnce(); err != nil {
+		return err
+	}
 
 	sections := g.Sections()
 	for i, nodes := range sections {
@@ -139,6 +142,27 @@ func (l *lowering) describeTensors() {
 	p.Init = l.appendCall(nil, "init", 1, draws)
 }
 
+// lowerOnce builds the block of the nodes that stand outside the step.
+func (l *lowering) lowerOnce() error {
+	g := l.graph
+	if !slices.ContainsFunc(g.Nodes, func(n *ir.Node) bool { return n.Once }) {
+		return nil
+	}
+	var instrs []lir.Instr
+	frozen := g.Frozen()
+	for _, n := range g.Nodes {
+		if !n.Once || !n.Launches() {
+			continue
+		}
+		if !frozen[n.ID] || n.Section != 0 || g.Loops(0) {
+			return &ir.Error{Pos: n.Pos, Message: n.Op.Name + " cannot run once: it must stand before any loop, and only compute from frozen state"}
+		}
+		instrs = l.appendNode(instrs, n)
+	}
+	l.program.Prepare = l.appendCall(nil, "prepare", 1, instrs)
+	return nil
+}
+
 func (l *lowering) drawInstr(state *ir.Node) lir.Instr {
 	scalar := ir.NewNode(ir.Key, nil, state.Context, nil, ir.Type{DType: ir.I64}).Out[0]
 	start := state.Attrs.(ir.StateAttrs)
@@ -162,7 +186,7 @@ func (l *lowering) launchesOf(nodes []*ir.Node) []lir.Instr {
 	}
 	instrs := make([]lir.Instr, 0, launches+launches/4) // A concatenation may take several copies.
 	for _, n := range nodes {
-		if l.woven == nil || !l.woven.moved[n.ID] {
+		if !n.Once && (l.woven == nil || !l.woven.moved[n.ID]) {
 			instrs = l.appendNode(instrs, n)
 		}
 	}

@@ -193,7 +193,7 @@ func (m *memory) allocateSink(sink *ir.Node) {
 		fail(sink, "state must be copied before it is handed on")
 	}
 	writer := base.Node
-	direct := m.bufferOf[base.ID] == nil && !writer.Accumulates() && m.isWhole(x)
+	direct := m.bufferOf[base.ID] == nil && !writer.Once && !writer.Accumulates() && m.isWhole(x)
 	if old := home.Value; direct && sink.Op == ir.Update {
 		reader := m.lastReader[old.ID]
 		direct = reader == nil || reader.ID < writer.ID || reader == writer && m.mayOverwrite(writer, base, old)
@@ -250,7 +250,7 @@ func (m *memory) allocateResults(n *ir.Node) {
 			m.bufferOf[out.ID] = m.newBuffer(n, out, out.Bytes())
 		}
 		b := m.bufferOf[out.ID]
-		b.last = max(b.last, m.heldUntil[n.ID])
+		b.last, b.permanent = max(b.last, m.heldUntil[n.ID]), b.permanent || n.Once
 		m.touch(b, n)
 	}
 	for _, v := range n.In {

@@ -28,7 +28,7 @@ func (m *memory) allocateParts() {
 			base, offset := v.Base(), next
 			next += v.Local[dim] * strides[dim] * v.Type.DType.Size()
 			own, ok := kernels.CanWrite(v, strides)
-			if !ok || m.bufferOf[base.ID] != nil || base.Node.Section != n.Section || offset%partAlignment != 0 ||
+			if !ok || m.bufferOf[base.ID] != nil || base.Node.Section != n.Section || base.Node.Once != n.Once || offset%partAlignment != 0 ||
 				!ir.IsDense(base.Local, own) && reads[base.ID] > 1 {
 				continue
 			}

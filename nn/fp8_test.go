@@ -4,14 +4,18 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"gorgonia.org/tensor"
 
 	"github.com/lockstep-ml/lockstep"
 	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/internal/tokens"
 	"github.com/lockstep-ml/lockstep/nn"
@@ -72,6 +76,11 @@ func TestFP8FollowsOneRankOnEveryMesh(t *testing.T) {
 	}
 	experts := []setup{{mesh: "ep=2"}, {mesh: "fsdp=3,tp=2", microBatch: 1, options: forced}, {mesh: "pp=2,fsdp=2,ep=2"}}
 	mixtral := config{"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 4, "router_aux_loss_coef": 0}
+	tuned := func(model *nn.Model) *nn.Model {
+		model, err := model.Tuned(nn.Tuning{Freeze: []*regexp.Regexp{regexp.MustCompile("[kv]_proj|mlp|experts")}})
+		require.NoError(t, err)
+		return model
+	}
 	for name, c := range map[string]struct {
 		model  *nn.Model
 		setups []setup
@@ -80,6 +89,9 @@ func TestFP8FollowsOneRankOnEveryMesh(t *testing.T) {
 		"ragged":  {modelOf(t, smallLlama), dense},
 		"gpt2":    {modelOf(t, smallGPT2), dense},
 		"mixtral": {modelOf(t, smallLlama, evenLlama, mixtral), experts},
+
+		"frozen":         {tuned(modelOf(t, smallLlama, evenLlama)), []setup{dense[0], dense[5], dense[6], dense[8]}},
+		"frozen experts": {tuned(modelOf(t, smallLlama, evenLlama, mixtral)), experts[:1]},
 	} {
 		wideLoss, wide := firstStep(t, c.model, setup{recipe: nn.Recipe{DType: graph.BF16}})
 		wantLoss, want := firstStep(t, c.model, setup{}.inFP8())
@@ -94,6 +106,48 @@ func TestFP8FollowsOneRankOnEveryMesh(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestFP8RoundsFrozenWeightsOnceAndAgainWhenTheyAreSet(t *testing.T) {
+	const weight = "model.layers.1.mlp.up_proj.weight"
+	model, err := modelOf(t, smallLlama, evenLlama).Tuned(nn.Tuning{Freeze: []*regexp.Regexp{regexp.MustCompile("_proj")}})
+	require.NoError(t, err)
+	data := tokens.Random(int64(model.Vocabulary()), 1)
+	for _, s := range []setup{{}, {microBatch: 1, options: lockstep.Options{Recompute: lockstep.RecomputeFull}}, {mesh: "pp=2,tp=2"}} {
+		program, shape := s.inFP8().compile(t, model, 6, 4)
+		for _, p := range lir.Deref(lir.PlanRef(*program.Lowered())).Programs {
+			require.NotEmpty(t, p.Prepare)
+			for _, call := range p.Schedule {
+				for _, in := range p.Blocks[call.Block].Instrs {
+					isState := func(v *ir.Value) bool {
+						return v.Base().Node.Op == ir.State && strings.Contains(v.Base().Node.Name(), "_proj")
+					}
+					require.False(t, in.Node != nil && slices.ContainsFunc(in.Node.In, isState), "a step reads a frozen weight in 16 bits")
+				}
+			}
+		}
+		// At a rate of 0, the loss depends on nothing but the weight that is set.
+		lossAfter := func(r *trainer, value float32) float64 {
+			require.NoError(t, r.SetFloat(nn.LearningRate, 0))
+			require.NoError(t, r.Set(weight, tensor.New(tensor.WithShape(48, 32), tensor.WithBacking(slices.Repeat([]float32{value}, 48*32)))))
+			first := r.train(data, 1)
+			require.Equal(t, first, r.train(data, 1), "a step has overwritten what was rounded once")
+			return first.Loss[0]
+		}
+		r := startProgram(t, model, program, shape)
+		before, after := lossAfter(r, 0.01), lossAfter(r, 3)
+		assert.NotEqual(t, before, after)
+		assert.Equal(t, lossAfter(startProgram(t, model, program, shape), 3), after)
+	}
+}
+
+func TestFP8RoundsFrozenWeightsAgainForARoomierExchange(t *testing.T) {
+	model, err := modelOf(t, smallLlama, smallGLM, config{"n_routed_experts": 16, "num_attention_heads": 4}).Tuned(nn.Tuning{LoRA: &nn.LoRA{Rank: 2}})
+	require.NoError(t, err)
+	data := tokens.Random(2, 1)
+	spread := setup{mesh: "ep=4"}.inFP8().start(t, model, 8, 7)
+	requireFollows(t, setup{microBatch: 2}.inFP8().start(t, model, 8, 7).train(data, 2), spread.train(data, 2), 0.03)
+	require.Greater(t, spread.Routing().Room, nn.DefaultImbalance)
 }
 
 func TestFP8GathersWeightsInHalfTheBytes(t *testing.T) {

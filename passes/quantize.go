@@ -36,12 +36,16 @@ func quantize(g *ir.Graph, _ *Config) {
 	g.Renumber()
 	reorder(g, append(ir.Iotas(traced), slices.Repeat([]int{onDemand}, len(g.Nodes)-traced)...))
 	dropDead(g)
+	if q.frozen != nil {
+		roundFrozenOnce(g)
+	}
 }
 
 // A quantizer appends its new nodes to the graph, and changes the products in place. So the old IDs stay valid.
 type quantizer struct {
 	graph      *ir.Graph
 	fromLeaves []bool
+	frozen     []bool // nil unless the graph trains
 	// readWide marks, by the ID of a base value, what something reads in 16 bits. readBack has the sections
 	// in which the backward pass does.
 	readWide []bool
@@ -64,6 +68,9 @@ type valueIn struct {
 func newQuantizer(g *ir.Graph) *quantizer {
 	q := &quantizer{graph: g, fromLeaves: madeFromLeaves(g), readWide: make([]bool, g.Values), readBack: map[valueIn]bool{},
 		factors: map[factorKey]*factor{}, weightScales: map[string]*ir.Value{}}
+	if g.Updates() {
+		q.frozen = g.Frozen()
+	}
 	for _, n := range slices.Backward(g.Nodes) {
 		passesOn := (n.Op == ir.Concat || movableGather(n)) && !q.readWide[n.Out[0].ID]
 		if n.Op.Class == ir.View || passesOn {
@@ -130,16 +137,18 @@ func (q *quantizer) straight(f *factor) *ir.Value {
 // transposed makes the transpose along with the straight form, unless it takes less memory to make it when it is needed.
 func (q *quantizer) transposed(f *factor, product *ir.Node) *ir.Value {
 	late := !q.fromLeaves[f.value.Node.ID] && (f.gathered() || product.Phase != ir.Forward && f.home.Phase == ir.Forward && q.keptAnyway(f, product))
+	roundedOnce := f.straight != nil && !f.gathered() && product.Phase == ir.Backward && q.isFrozen(f)
 	context := f.home
-	if late {
+	if late || roundedOnce {
 		context = product.Context
 	}
-	if made := f.transposes[context.Section]; made != nil {
+	where := trip{context.Section, context.Trip}
+	if made := f.transposes[where]; made != nil {
 		return made
 	}
 	var made *ir.Value
 	switch {
-	case f.gathered():
+	case f.gathered() || roundedOnce:
 		made = q.transposeOf(q.straight(f), f.value.Local, context)
 	case late:
 		var own []*rounder
@@ -149,7 +158,7 @@ func (q *quantizer) transposed(f *factor, product *ir.Node) *ir.Value {
 	default:
 		made = q.form(f, context, &f.rounders, true)
 	}
-	f.transposes[context.Section] = made
+	f.transposes[where] = made
 	return made
 }
 

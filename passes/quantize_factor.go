@@ -18,8 +18,10 @@ type factor struct {
 
 	rounders   []*rounder
 	straight   *ir.Value
-	transposes map[int]*ir.Value // by the section that makes each
+	transposes map[trip]*ir.Value // by where each is made
 }
+
+type trip struct{ section, number int }
 
 type factorKey struct {
 	valueIn
@@ -71,7 +73,7 @@ func (q *quantizer) factorOf(product *ir.Node, v *ir.Value, format ir.DType) *fa
 	if known := q.factors[carried]; known != nil && q.graph.Carries(v, home.Section) {
 		return known
 	}
-	f := &factor{value: v, format: format, home: home, transposes: map[int]*ir.Value{}}
+	f := &factor{value: v, format: format, home: home, transposes: map[trip]*ir.Value{}}
 	q.findParts(f)
 	f.scale, q.factors[key] = q.scaleOf(f), f
 	return f

@@ -170,7 +170,7 @@ func (s *Session) open(ctx context.Context, o Options) error {
 		s.inner.WatchRouting(s.roomier)
 	}
 	for name := range o.GPU.Memory {
-		s.inner.MarkSet(s.inner.Ranks()[0], name)
+		s.inner.MarkCallers(s.inner.Ranks()[0], name)
 	}
 	return nil
 }

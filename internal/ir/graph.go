@@ -85,6 +85,7 @@ type Context struct {
 	Trip          int // which traced copy of a loop body, from 1; 0 outside loops
 	Phase         Phase
 	Transient     bool   // made again for the backward pass, never kept for it
+	Once          bool   // made from frozen state before the first step, and kept until that state is set
 	AttentionCore bool   // part of attention itself, where that is not one op
 	Stream        string // the stream that the node is pinned to; empty lets lowering choose
 	Layer         Layer

@@ -278,7 +278,7 @@ func (p *parser) closeBlock() {
 // context replaces all that the following nodes inherit.
 func (p *parser) context() {
 	c := Context{Section: p.b.Section}
-	fields := []string{"layer", "stage", "stream", "attention_core", "transient", "trip"}
+	fields := []string{"layer", "stage", "stream", "attention_core", "transient", "once", "trip"}
 	for !p.atEnd() {
 		switch fields[p.choice("a field of the context", fields)] {
 		case "layer":
@@ -297,6 +297,8 @@ func (p *parser) context() {
 			p.attribute(&c.Stream)
 		case "transient":
 			p.attribute(&c.Transient)
+		case "once":
+			c.Once = true
 		case "trip":
 			p.expect('=')
 			c.Trip = int(p.integer("the trip", 0, MaxNodes))

@@ -160,6 +160,9 @@ func (p *printer) context(c Context) {
 	if c.Transient {
 		p.add(" transient")
 	}
+	if c.Once {
+		p.add(" once")
+	}
 	if c.Trip != 0 {
 		p.add(" trip=").integer(int64(c.Trip))
 	}

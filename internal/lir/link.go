@@ -9,15 +9,15 @@ import (
 )
 
 // A Variant is one way to run a step. A program's variants share its named tensors, and each uses the rest of the
-// arena in its own way, so its constants must be written when it takes over from another.
+// arena in its own way, so its constants must be written, and its Prepare called, when it takes over from another.
 type Variant struct {
-	Schedule  []Call
-	Constants []Constant
+	Prepare, Schedule []Call
+	Constants         []Constant
 }
 
 // Variants lists the program's own way to run a step, and then the roomier ones.
 func (p *Program) Variants() []Variant {
-	return append([]Variant{{p.Schedule, p.Constants}}, p.roomier...)
+	return append([]Variant{{p.Prepare, p.Schedule, p.Constants}}, p.roomier...)
 }
 
 // Link returns the plan as a backend runs it, whose programs also have the blocks and variants of the roomier plans.
@@ -74,8 +74,8 @@ func (p *Program) add(other *Program) {
 	streams := merge(&p.Streams, other.Streams, func(a, b string) bool { return a == b })
 	groups := merge(&p.Groups, other.Groups, ir.Group.Equal)
 	p.Events = max(p.Events, other.Events)
-	schedule, blocks := slices.Clone(other.Schedule), map[int]int{}
-	for i, call := range schedule {
+	calls, blocks := slices.Concat(other.Prepare, other.Schedule), map[int]int{}
+	for i, call := range calls {
 		if _, added := blocks[call.Block]; !added {
 			block := other.Blocks[call.Block]
 			block.Instrs = slices.Clone(block.Instrs)
@@ -88,9 +88,9 @@ func (p *Program) add(other *Program) {
 			}
 			blocks[call.Block], p.Blocks = len(p.Blocks), append(p.Blocks, block)
 		}
-		schedule[i].Block = blocks[call.Block]
+		calls[i].Block = blocks[call.Block]
 	}
-	p.roomier = append(p.roomier, Variant{schedule, other.Constants})
+	p.roomier = append(p.roomier, Variant{calls[:len(other.Prepare)], calls[len(other.Prepare):], other.Constants})
 }
 
 // merge appends the items that a list lacks, and returns where each item stands in it.

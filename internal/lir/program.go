@@ -66,6 +66,8 @@ type Program struct {
 	Blocks []Block
 	// Init is called once, on a zeroed arena that holds Constants and the key. Schedule is a step.
 	Init, Schedule []Call
+	// Prepare has the nodes that run Once. It is called before a step if state may have been set since its last call.
+	Prepare []Call
 
 	ArenaBytes int64
 	Tensors    []Tensor

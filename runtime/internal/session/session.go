@@ -33,6 +33,7 @@ type Session struct {
 	failure error // once set, only Close works
 	turn    *turn
 	routing routing
+	frozen  frozenState
 }
 
 type rankTensor struct {
@@ -52,6 +53,7 @@ func (s *Session) StartBeside(ctx context.Context, plan *lir.Plan, ranks map[int
 
 func begin(ctx context.Context, plan *lir.Plan, ranks map[int]backend.Rank, seed uint64, t *turn) (*Session, error) {
 	s := &Session{plan: plan, ranks: ranks, order: slices.Sorted(maps.Keys(ranks)), unset: map[rankTensor]bool{}, seed: seed, turn: t}
+	s.frozen = frozenState{preparedAt: -1, updates: slices.ContainsFunc(plan.Job.Programs, (*ir.Graph).Updates)}
 	for _, p := range plan.Programs {
 		byName := map[string]*lir.Tensor{}
 		for i := range p.Tensors {
@@ -133,6 +135,9 @@ func (s *Session) Enqueue(ctx context.Context) error {
 		return err
 	}
 	return s.count(ctx, func(variant int) error {
+		if err := s.prepare(ctx, variant); err != nil {
+			return err
+		}
 		return s.start(ctx, s.steps-1, func(p *lir.Program) []lir.Call { return p.Variants()[variant].Schedule })
 	})
 }
@@ -156,6 +161,9 @@ func (s *Session) StepBy(ctx context.Context, run func(variant int) error) error
 		return err
 	}
 	return s.count(ctx, func(variant int) error {
+		if err := cmp.Or(s.prepare(ctx, variant), s.Wait(ctx)); err != nil {
+			return err
+		}
 		s.failure = run(variant)
 		return s.failure
 	})

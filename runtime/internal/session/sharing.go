@@ -12,7 +12,13 @@ import (
 
 // A turn is common to the sessions that share state. Their ranks know nothing of each other's streams,
 // so one session at a time may have work in flight.
-type turn struct{ holder *Session }
+type turn struct {
+	holder *Session
+	// changes counts what may have changed the state: each setting of it, and each step of a program that updates any.
+	changes int64
+	// unwatched says that some state lies in the caller's memory.
+	unwatched bool
+}
 
 // takeTurn waits for the work of the session that last used the state.
 func (s *Session) takeTurn(ctx context.Context) error {

@@ -71,6 +71,9 @@ func (s *Session) SetOn(rank int, name string, data []byte) error {
 	if err := s.takeTurn(context.Background()); err != nil {
 		return err
 	}
+	if t.Op == ir.State {
+		s.turn.changes++
+	}
 	s.MarkSet(rank, name)
 	return s.ranks[rank].Write(t.Span.Offset, data)
 }
