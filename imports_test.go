@@ -38,7 +38,7 @@ var mayImport = map[string][]string{
 	"internal/plan":      {"internal/ir", "internal/pipeline", "cost", "passes", "internal/lir", "lower", "fake"},
 	"internal/captured":  {"internal/ir", "cost", "internal/lir", "internal/torchcost", "fake", "internal/fault", "internal/perf"},
 	"internal/report":    {"internal/ir", "internal/captured", "cost", "internal/lir", "lower", "fake", "internal/perf"},
-	"internal/calibrate": {"graph", "internal/ir", "cost", "internal/lir", "lower", "fake", "internal/compile", "runtime"},
+	"internal/calibrate": {"graph", "internal/ir", "internal/kernels", "internal/perf", "cost", "internal/lir", "lower", "fake", "internal/compile", "runtime"},
 	"internal/pricing":   {"internal/ir", "internal/lir", "internal/kernels", "cost"},
 	"internal/fault":     {"internal/ir"},
 	"internal/perf":      {"internal/ir", "internal/lir"},

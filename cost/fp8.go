@@ -6,10 +6,8 @@ import (
 	"strings"
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 )
-
-// AssumedFP8Speedup serves a profile that has no fp8_speedup. It is what an H200 measures; the peaks differ by 2.
-const AssumedFP8Speedup = 1.85
 
 // exactSumsYield is the share of its rate that a product in 8 bits keeps when it moves its sums out of the tensor
 // cores as it goes, as those of gradients do.
@@ -20,7 +18,7 @@ func (g *GPU) formatSpeedup(n *ir.Node) float64 {
 	if n.Op != ir.ScaledMatMul && n.Op != ir.GroupedMatMul || !n.In[0].Type.DType.IsFloat8() {
 		return 1
 	}
-	speedup := cmp.Or(g.FP8Speedup, AssumedFP8Speedup)
+	speedup := cmp.Or(g.FP8Speedup, perf.AssumedFP8Speedup)
 	if n.In[0].Type.DType == ir.E5M2 || n.In[1].Type.DType == ir.E5M2 {
 		return speedup * exactSumsYield
 	}
@@ -33,5 +31,5 @@ func (p Profile) FP8Assumptions() []string {
 		return nil
 	}
 	return []string{fmt.Sprintf("%s multiplies %.3g times as fast in fp8 as in bf16, which is not measured on it; lockstep calibrate measures that",
-		p.Name, cmp.Or(p.FP8Speedup, AssumedFP8Speedup))}
+		p.Name, cmp.Or(p.FP8Speedup, perf.AssumedFP8Speedup))}
 }

@@ -49,7 +49,7 @@ type GPU struct {
 	GroupedEfficiency float64 `json:"grouped_efficiency" most:"1"`
 
 	// FP8Speedup is how many times as fast a matmul's inner loop runs in 8 bits as in bf16, at the same clock. If it is 0,
-	// AssumedFP8Speedup serves.
+	// an H200's is assumed.
 	FP8Speedup float64 `json:"fp8_speedup" most:"10" optional:""`
 
 	// AttentionEfficiency is that of fused attention's products. A score's softmax costs as much as

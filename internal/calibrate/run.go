@@ -13,6 +13,7 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/kernels"
 	"github.com/lockstep-ml/lockstep/internal/lir"
+	"github.com/lockstep-ml/lockstep/internal/perf"
 	"github.com/lockstep-ml/lockstep/lower"
 	"github.com/lockstep-ml/lockstep/runtime"
 
@@ -113,7 +114,7 @@ func (o *Options) timeKernels(ctx context.Context) (*Calibration, error) {
 	o.Backend, o.Cluster, o.Hardware = runtime.CUDA, nil, compile.Hardware{GPU: o.Hardware.GPU, GPUsPerNode: usual.GPUsPerNode, Network: usual.Network}
 	probes := KernelProbes()
 	if kernels.Capability(device.Capability) >= kernels.Ada && f.profile.Capability() >= kernels.Ada {
-		probes, f.profile.FP8Speedup = append(probes, FP8Probes()...), cmp.Or(f.profile.FP8Speedup, cost.AssumedFP8Speedup)
+		probes, f.profile.FP8Speedup = append(probes, FP8Probes()...), cmp.Or(f.profile.FP8Speedup, perf.AssumedFP8Speedup)
 	}
 	samples, err := o.timeAll(ctx, probes, device.MemoryBytes/3)
 	if err != nil {

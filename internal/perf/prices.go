@@ -26,3 +26,6 @@ type Use struct{ Link, Card float64 }
 func (u Use) Stretch(demand Use) float64 {
 	return 1 + max(u.Link*(demand.Link-1), u.Card*(demand.Card-1), 0)
 }
+
+// AssumedFP8Speedup serves a profile that has no fp8_speedup. It is what an H200 measures; the peaks differ by 2.
+const AssumedFP8Speedup = 1.85
