@@ -13,7 +13,7 @@ import (
 // live, and those that spend spare memory on speed.
 var (
 	recomputePass = slices.Index(passes.Names(), "recompute")
-	spendingPass  = slices.Index(passes.Names(), "split-matmul")
+	spendingPass  = slices.Index(passes.Names(), "hoist")
 	allPasses     = len(passes.Names())
 )
 

@@ -17,7 +17,7 @@ import (
 const shallow, deep = 2, 4
 
 // spendingPass is the first that spends spare memory on speed, which a shallow model has too much of.
-var spendingPass = slices.Index(passes.Names(), "split-matmul")
+var spendingPass = slices.Index(passes.Names(), "hoist")
 
 // A load is what a piece of a model asks of one rank.
 type load struct {
@@ -105,6 +105,9 @@ func (p *Problem) measure(job *ir.Job, mode passes.Mode) (total load, peak float
 		if n.Launches() && len(n.Out) > 0 && (roles[n.Out[0].ID] == lir.Parameter || roles[n.Out[0].ID] == lir.Optimizer) {
 			total.update += pricer.Seconds(n)
 		}
+	}
+	if !slices.Contains(p.Force, "hoist") { // It acts on the layers at a pass's edges, so it must not count for each layer.
+		config.Disable = append(slices.Clip(p.Disable), "hoist")
 	}
 	passes.Run(g, config, spendingPass, len(passes.Names()))
 	program, err := lower.Graph(g, job.TransferGroup(), p.Target)
