@@ -18,6 +18,8 @@ const (
 	stallShare = 0.3
 	// prefetchRoom is the share of memory left for the gathers and reductions in flight.
 	prefetchRoom = 0.02
+	// hoistedShare is the most of a pass's gathers and reductions that the hoist pass takes out of it.
+	hoistedShare = 0.25
 	// masterBytes is the width of master weights and of summed gradients.
 	masterBytes = 4
 )
@@ -142,8 +144,8 @@ func (s *search) predict(l Layout, rungs []sample, share float64) prediction {
 		} else {
 			seconds += stall
 		}
-		if stages > 1 { // nothing hides the first gather of a chunk, its last reduction, or those that end the step
-			seconds += trips*chunks*rungs[rung].each + layers*rungs[rung].once
+		if stages > 1 {
+			seconds += rungs[rung].atEdges(layers, chunks, trips, rung == 0)
 		}
 		slowest, sum, p.lowest, p.highest = max(slowest, seconds), sum+seconds, min(p.lowest, below), max(p.highest, rung)
 	}
@@ -161,6 +163,16 @@ func (s *search) predict(l Layout, rungs []sample, share float64) prediction {
 	transfer := s.collective(cost.SendRecv, boundary, 2, s.ranks/stages)
 	p.seconds = max(slowest+bubble, sum/trips) + 2*transfer*(shown*trips*chunks+float64(stages-1))
 	return p
+}
+
+// atEdges is how long a stage waits for gathers and reductions that none of its passes can hide. Of those made once
+// a step, that is one chunk's. Of the others it is a layer's in every pass, less what spare memory lets it hoist.
+func (s sharing) atEdges(layers, chunks, trips float64, roomy bool) float64 {
+	left := 1.0
+	if roomy {
+		left = max(1-hoistedShare*layers/chunks, 0)
+	}
+	return trips*chunks*left*s.each + layers*s.once*min(1/chunks+interference, 1)
 }
 
 // inFlight is how many micro-batches' activations a stage keeps, and how many more their deferred weight gradients amount to.
