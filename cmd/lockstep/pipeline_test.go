@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-ml/lockstep"
 )
 
 func TestEstimateReportsTheBubble(t *testing.T) {
@@ -38,4 +40,27 @@ func TestStagesInProcessesLoadExportAndResume(t *testing.T) {
 	ranks[1].exits(0)
 	requireSameLosses(t, want, append(ranks[0].finished(), alone("--steps 3"+model)...), 1e-4)
 	require.FileExists(t, filepath.Join(end, "model.safetensors"))
+}
+
+// wovenStagesTrainAsOneRank runs stages whose gathers and reductions cross their calls.
+func wovenStagesTrainAsOneRank(t *testing.T, device string) {
+	config := strings.Replace(smallConfig, `"num_hidden_layers": 1`, `"num_hidden_layers": 4`, 1)
+	job := "--steps 3 --batch 8 --dtype f32 --model " + fileHolding(t, "config.json", config)
+	want := spawn(t, smallTraining(t, job)).finished()
+	for _, flags := range []string{"--zero 1 --interleave 2", "--zero 3 --schedule zero-bubble --force-pass hoist"} {
+		got := spawn(t, smallTraining(t, job+" --mesh pp=2,fsdp=2 "+flags+" "+device)).finished()
+		requireSameLosses(t, want, got, 1e-4)
+	}
+}
+
+func TestWovenStagesTrainAsOneRank(t *testing.T) {
+	t.Parallel()
+	wovenStagesTrainAsOneRank(t, "--device cpu")
+}
+
+func TestGPUWovenStagesTrainAsOneRank(t *testing.T) {
+	if _, _, err := lockstep.LocalHardware(); err != nil {
+		t.Skip("needs a GPU:", err)
+	}
+	wovenStagesTrainAsOneRank(t, "--device cuda --share-gpu")
 }
