@@ -1,6 +1,7 @@
 package nn_test
 
 import (
+	"regexp"
 	"slices"
 	"testing"
 
@@ -56,4 +57,33 @@ func TestARouterBiasFallsForTheExpertsThatGetEveryToken(t *testing.T) {
 
 	_, err := open(t, "tiny").Trace(nn.Step{Batch: 1, Seq: 4, Recipe: nn.Recipe{RouterBiasRate: 0.1}})
 	require.ErrorContains(t, err, "the model has none")
+}
+
+func TestAFrozenRouterBiasStaysWhileTheOthersMove(t *testing.T) {
+	model, recipe := modelOf(t, smallLlama, smallGLM), nn.Recipe{RouterBiasRate: 0.25}
+	tuned, err := model.Tuned(nn.Tuning{Freeze: []*regexp.Regexp{regexp.MustCompile(`layers\.0\.`)}})
+	require.NoError(t, err)
+	r := setup{mesh: "pp=2", recipe: recipe}.start(t, tuned, 2, 7)
+	r.train(tokens.Random(int64(model.Vocabulary()), 1), 1)
+	biases := routerBiases(t, r)
+	require.Equal(t, make([]float32, 4), biases[:4])
+	require.Positive(t, slices.Max(biases[4:]))
+
+	tuned, err = model.Tuned(nn.Tuning{LoRA: &nn.LoRA{Rank: 2}})
+	require.NoError(t, err)
+	_, err = tuned.Trace(nn.Step{Batch: 1, Seq: 4, Recipe: recipe})
+	require.ErrorContains(t, err, "none that is not frozen")
+}
+
+func TestRouterBiasesResumeOnAnotherMesh(t *testing.T) {
+	model, recipe := modelOf(t, smallLlama, smallGLM), nn.Recipe{RouterBiasRate: 1.0 / 64}
+	data, folder := tokens.Random(int64(model.Vocabulary()), 1), t.TempDir()
+	first := setup{mesh: "pp=2", recipe: recipe}.start(t, model, 4, 7)
+	first.train(data, 2)
+	require.NoError(t, first.Save(t.Context(), folder, lockstep.Notes{}))
+	second := setup{mesh: "ep=2,cp=2", recipe: recipe}.start(t, model, 4, 7)
+	_, err := second.Restore(t.Context(), folder, "")
+	require.NoError(t, err)
+	requireFollows(t, first.train(data, 2), second.train(data, 2), 1e-5)
+	require.Equal(t, routerBiases(t, first), routerBiases(t, second))
 }

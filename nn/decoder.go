@@ -19,12 +19,17 @@ type Decoder struct {
 }
 
 // Parts joins a decoder to its loss, for Net.TrainParts or Net.EvaluateParts. tokens and targets are i32 ids
-// [micro-batches, sequences, length], whose second dimension is split as Net.Batch says.
+// [micro-batches, sequences, length] in any layout. Each rank keeps the sequences that Net.Batch gives it.
 //
 // The loss is the mean cross-entropy over all of the step's targets that are not graph.IgnoredTarget, however
 // they fall among ranks and micro-batches. The mixtures' auxiliary loss is added to it.
 func (s *Sequences) Parts(d Decoder, tokens, targets graph.Value) []graph.Part {
+	s.b.Helper()
+	s.joined, tokens, targets = true, s.perToken("tokens", tokens), s.perToken("targets", targets)
 	requireLayers(tokens, "a Decoder's Embed, Blocks, Norm and Head", append([]Layer{d.Embed, d.Norm, d.Head}, d.Blocks...)...)
+	if s.packing != nil {
+		targets = s.packing.withoutPadding(targets)
+	}
 	embed := func(index graph.Value, _ []graph.Value) []graph.Value {
 		return s.pass(index, d.Embed, []graph.Value{s.arrange(tokens.Gather(index))})
 	}
@@ -45,6 +50,15 @@ func (s *Sequences) Parts(d Decoder, tokens, targets graph.Value) []graph.Part {
 		}
 		return []graph.Value{loss}
 	})
+}
+
+// perToken checks that x has a number for each token of a step, and splits its sequences among the data ranks.
+func (s *Sequences) perToken(what string, x graph.Value) graph.Value {
+	s.b.Helper()
+	if shape := x.Shape(); len(shape) != 3 || shape[1] != s.count || shape[2] != s.length {
+		s.b.Fail("the %s have the shape %v, not [micro-batches %d %d]", what, shape, s.count, s.length)
+	}
+	return x.Reshard(graph.Layout{Dims: append([]graph.Dim{{}}, s.batch().Dims...)})
 }
 
 func (s *Sequences) rowLosses(d Decoder, logits, targets graph.Value) graph.Value {

@@ -32,7 +32,7 @@ func ExampleDecoder() {
 			})
 		}
 		ids := func(name string) graph.Value {
-			return b.Input(name, graph.I32, []int{microBatches, sequences, length}, graph.Sharded("", "ep"))
+			return b.Input(name, graph.I32, []int{microBatches, sequences, length}, graph.Layout{})
 		}
 		s.TrainParts(microBatches, s.Parts(model, ids(nn.Tokens), ids(nn.Targets))...)
 	})

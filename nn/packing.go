@@ -15,11 +15,24 @@ func (p *packing) current() graph.Value { return p.positions.Gather(p.index) }
 
 // Pack makes each sequence a row of examples, each of which attends only to itself. positions has the type of the
 // tokens that Parts takes, and counts from 0 in each example. After the last example it is Padding, where no expert
-// is given the token and no target counts. It holds for the layers that Parts applies.
+// is given the token and no target counts. Call it before Parts, for whose layers it holds.
 //
 // Rotary still turns by the position in the row. A score depends only on the distance between two tokens, so
 // that gives the same result.
-func (s *Sequences) Pack(positions graph.Value) { s.packing = &packing{positions: positions} }
+func (s *Sequences) Pack(positions graph.Value) {
+	s.b.Helper()
+	if s.joined {
+		s.b.Fail("Pack must be called before Parts")
+	}
+	s.packing = &packing{positions: s.perToken("positions", positions)}
+}
+
+// withoutPadding ignores the targets of padding, whatever they are.
+func (p *packing) withoutPadding(targets graph.Value) graph.Value {
+	b := targets.Builder()
+	padding := p.positions.Equal(b.Scalar(p.positions.DType(), Padding))
+	return padding.Select(b.Scalar(targets.DType(), graph.IgnoredTarget), targets)
+}
 
 func (s *Sequences) columns() graph.Value {
 	return s.b.Iota(graph.I32, []int{s.count, s.length}, s.batch(), 1)

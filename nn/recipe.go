@@ -44,7 +44,7 @@ type Recipe struct {
 	// ExpertChunks is graph.RouteOptions.Chunks for every Mixture.
 	ExpertChunks int
 	// RouterBiasRate, if set, balances the experts as DeepSeek-V3 did, with 0.001. After each step, every
-	// RouterOptions.ChoiceBias moves by that much towards giving its expert an even share of the tokens.
+	// RouterOptions.ChoiceBias that is not frozen moves by that much towards giving its expert an even share of the tokens.
 	RouterBiasRate float64
 	// Optimizer updates the parameters; nil stands for DefaultAdamW. Groups treats some differently from others.
 	Optimizer Optimizer

@@ -45,10 +45,7 @@ func (s *Sequences) router(mixture string, width int, o MixtureOptions) *router 
 	r.linear.weight.routes = true
 	if r.ChoiceBias != "" {
 		r.choiceBias = s.Buffer(mixture+"."+r.ChoiceBias, []int{o.Experts}, graph.Init{})
-		if s.RouterBiasRate > 0 {
-			if s.frozen != nil && s.frozen(mixture+"."+r.ChoiceBias) {
-				s.b.Fail("a router bias rate would move %s.%s, which is frozen", mixture, r.ChoiceBias)
-			}
+		if frozen := s.frozen != nil && s.frozen(mixture+"."+r.ChoiceBias); s.RouterBiasRate > 0 && !frozen {
 			r.load = s.balance(r.choiceBias)
 		}
 	}

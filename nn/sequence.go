@@ -23,6 +23,7 @@ type Sequences struct {
 	balanced *Mixture
 
 	packing *packing // nil unless the sequences hold several examples
+	joined  bool     // by Parts
 }
 
 // Sequences says that a micro-batch is count sequences, over all data ranks, of length tokens each.
@@ -44,13 +45,27 @@ func (s *Sequences) padded() int {
 	return s.length
 }
 
-// real is true for each row that is not a filler, nor the padding of a packed sequence.
-func (s *Sequences) real() graph.Value {
-	if s.packing != nil {
-		return s.arrange(s.packing.current().Shift(1)).Cast(graph.Bool)
-	}
-	return s.arrange(s.b.Iota(graph.I32, []int{s.count, s.length}, s.batch(), 1).Shift(1)).Cast(graph.Bool)
+// Positions gives each row's position in its example, as i32 [rows]. It is Padding for a filler and for the padding of
+// a packed sequence, which a statistic over the rows should leave out. Ask inside a layer that Parts applies.
+func (s *Sequences) Positions() graph.Value {
+	s.b.Helper()
+	return s.ordinals().Shift(Padding)
 }
+
+// ordinals counts the rows of each example from 1, and is 0 for fillers and padding.
+func (s *Sequences) ordinals() graph.Value {
+	s.b.Helper()
+	if s.packing == nil {
+		return s.arrange(s.columns().Shift(1))
+	}
+	if s.packing.index == (graph.Value{}) {
+		s.b.Fail("the positions of packed sequences are known only inside the layers that Parts applies")
+	}
+	return s.arrange(s.packing.current().Shift(1))
+}
+
+// real is true for each row that is not a filler, nor the padding of a packed sequence.
+func (s *Sequences) real() graph.Value { return s.ordinals().Cast(graph.Bool) }
 
 // orFiller replaces the fillers' rows of x, a vector or a matrix, by a number.
 func (s *Sequences) orFiller(x graph.Value, filler float64) graph.Value {

@@ -60,7 +60,7 @@ func (n *Net) requireOneStage(otherwise string) {
 // beginTraining refuses a use of a parameter that the gradient would take for a constant.
 func (n *Net) beginTraining(microBatches int) {
 	if n.RouterBiasRate > 0 && !n.balancesRouters {
-		n.b.Fail("a router bias rate balances routers that have a choice bias, as DeepSeek-V3's do, and the model has none")
+		n.b.Fail("a router bias rate balances routers that have a choice bias, as DeepSeek-V3's do, and the model has none that is not frozen")
 	}
 	n.beginPasses(microBatches)
 	n.training = true
