@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -113,13 +112,7 @@ func estimateCapture(cmd *cobra.Command, flags *jobFlags, path, timeline, report
 		return err
 	}
 	r := captureEstimateResult{Fingerprint: c.Fingerprint(), Parameters: e.TrainedParameters, Captured: c.Ranks(), CaptureEstimate: e}
-	if asJSON {
-		return printJSON(cmd, r)
-	}
-	var text bytes.Buffer
-	r.print(&text)
-	_, err = text.WriteTo(cmd.OutOrStdout())
-	return failed(err)
+	return printResult(cmd, r, asJSON)
 }
 
 func (r captureEstimateResult) print(w io.Writer) {

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -102,13 +101,7 @@ func estimateCommand() *cobra.Command {
 		if overflow != nil {
 			defer cmd.PrintErrln("\nIt does not fit:", overflow)
 		}
-		if *asJSON {
-			return printJSON(cmd, r)
-		}
-		var text bytes.Buffer
-		r.print(&text)
-		_, err = text.WriteTo(cmd.OutOrStdout())
-		return failed(err)
+		return printResult(cmd, r, *asJSON)
 	}
 	return cmd
 }

@@ -19,6 +19,17 @@ func printJSON(cmd *cobra.Command, value any) error {
 	return failed(json.NewEncoder(cmd.OutOrStdout()).Encode(value))
 }
 
+// printResult prints for a script or for people, and reports a failure to write.
+func printResult(cmd *cobra.Command, result interface{ print(io.Writer) }, asJSON bool) error {
+	if asJSON {
+		return printJSON(cmd, result)
+	}
+	var text bytes.Buffer
+	result.print(&text)
+	_, err := text.WriteTo(cmd.OutOrStdout())
+	return failed(err)
+}
+
 // printTable aligns rows in columns.
 func printTable(w io.Writer, indent string, rows ...[]string) {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/lockstep-ml/lockstep/internal/fault"
 	"github.com/lockstep-ml/lockstep/internal/lir"
+	"github.com/lockstep-ml/lockstep/internal/torchcost"
 )
 
 // A Job is a capture file.
@@ -263,7 +264,7 @@ type buffer struct {
 }
 
 func (b buffer) String() string { return fmt.Sprintf("%d %s", b.Elements, b.DType) }
-func (b buffer) bytes() int64   { return b.Elements * elementBytes(b.DType) }
+func (b buffer) bytes() int64   { return b.Elements * torchcost.ElementBytes(b.DType) }
 
 type transfer struct {
 	Send bool `json:"send"`
@@ -274,20 +275,6 @@ type transfer struct {
 
 // anyRank is the peer of a receive that takes from whichever rank sends first.
 const anyRank = -1
-
-func elementBytes(dtype string) int64 {
-	switch dtype {
-	case "complex128":
-		return 16
-	case "float64", "int64", "uint64", "complex64":
-		return 8
-	case "float32", "int32", "uint32", "complex32":
-		return 4
-	case "bfloat16", "float16", "int16", "uint16":
-		return 2
-	}
-	return 1
-}
 
 // buffers gives what a call reads and what it writes.
 func (c *call) buffers() (read, written []buffer) {

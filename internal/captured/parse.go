@@ -13,6 +13,7 @@ import (
 	"strconv"
 
 	"github.com/lockstep-ml/lockstep/internal/lir"
+	"github.com/lockstep-ml/lockstep/internal/torchcost"
 )
 
 // Magic begins a capture file, and Version follows it.
@@ -313,7 +314,7 @@ func (t tensor) operand() (operand, error) {
 	if !(max(extent, elements) <= maxBytes) {
 		return operand{}, fmt.Errorf("a tensor has more than the limit of %d elements", maxBytes)
 	}
-	return operand{bytes: int64(extent) * elementBytes(t.DType), dense: extent <= elements}, nil
+	return operand{bytes: int64(extent) * torchcost.ElementBytes(t.DType), dense: extent <= elements}, nil
 }
 
 func (p *parser) group(g *group) error {

@@ -40,13 +40,16 @@ func (t Tensor) elements() float64 {
 	return n
 }
 
-func (t Tensor) elementBytes() float64 {
-	switch t.DType {
+func (t Tensor) elementBytes() float64 { return float64(ElementBytes(t.DType)) }
+
+// ElementBytes is the size of a dtype, by PyTorch's name for it.
+func ElementBytes(dtype string) int64 {
+	switch dtype {
 	case "complex128":
 		return 16
 	case "float64", "int64", "uint64", "complex64":
 		return 8
-	case "float32", "int32", "uint32":
+	case "float32", "int32", "uint32", "complex32":
 		return 4
 	case "bfloat16", "float16", "int16", "uint16":
 		return 2
