@@ -36,8 +36,8 @@ type race struct {
 	modes             []mode
 	// config, if set, is a config.json that both sides train in place of a preset.
 	config string
-	// fp8 runs both sides' layers in 8 bits. The peer needs a config for that.
-	fp8 bool
+	// flags go to Lockstep, and peerFlags to the peer's script, which needs a config for them.
+	flags, peerFlags string
 }
 
 // qwen3Experts has the sizes of Qwen3-30B-A3B, but as many layers as fit on one GPU.
@@ -47,17 +47,19 @@ const qwen3Experts = `{
 	"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true
 }`
 
-// llama1B has the sizes of Llama-3.2-1B, and llama8B those of Llama-3.1-8B with 8 layers.
-const (
-	llama1B = `{
+// llama1B has the sizes of Llama-3.2-1B.
+const llama1B = `{
 	"model_type": "llama", "num_hidden_layers": 16, "hidden_size": 2048, "vocab_size": 128256, "tie_word_embeddings": true,
-	"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192, "intermediate_size": 8192
+	"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072, "intermediate_size": 8192
 }`
-	llama8B = `{
-	"model_type": "llama", "num_hidden_layers": 8, "hidden_size": 4096, "vocab_size": 128256, "tie_word_embeddings": false,
-	"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192, "intermediate_size": 14336
-}`
-)
+
+// llama8B has the sizes of Llama-3.1-8B, which has 32 layers.
+func llama8B(layers int) string {
+	return fmt.Sprintf(`{
+	"model_type": "llama", "num_hidden_layers": %d, "hidden_size": 4096, "vocab_size": 128256, "tie_word_embeddings": false,
+	"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072, "intermediate_size": 14336
+}`, layers)
+}
 
 type pace struct{ stepSeconds, peakBytes, startSeconds float64 }
 
@@ -75,13 +77,15 @@ func trainingSection() section {
 			"step: from the start of the process for Lockstep, and from the start of that step for a peer.",
 		header: row{"Runner", "Step", "Ratio", "Peak memory", "Cold start"},
 	}
+	compiled := []mode{torchCompile}
 	for _, r := range []race{
-		{preset: "gpt2", peerModel: "gpt2", batch: 32, seq: 1024, modes: []mode{torchCompile}},
+		{preset: "gpt2", peerModel: "gpt2", batch: 32, seq: 1024, modes: compiled},
 		{preset: "llama-3.2-1b", peerModel: "llama-1b", batch: 8, seq: 2048, modes: []mode{torchCompile, jax}},
 		{preset: "gpt2", peerModel: "gpt2", batch: 4, seq: 512, modes: []mode{torchGraphs}},
-		{preset: "qwen3-experts", batch: 4, seq: 4096, modes: []mode{torchCompile}, config: qwen3Experts},
-		{preset: "llama-1b-fp8", batch: 8, seq: 2048, modes: []mode{torchCompile}, config: llama1B, fp8: true},
-		{preset: "llama-8b-fp8", batch: 2, seq: 8192, modes: []mode{torchCompile}, config: llama8B, fp8: true},
+		{preset: "qwen3-experts", config: qwen3Experts, batch: 4, seq: 4096, modes: compiled},
+		{preset: "llama-1b-fp8", config: llama1B, batch: 8, seq: 2048, modes: compiled, flags: "--dtype fp8", peerFlags: "--fp8"},
+		{preset: "llama-8b-fp8", config: llama8B(8), batch: 2, seq: 8192, modes: compiled, flags: "--dtype fp8", peerFlags: "--fp8"},
+		{preset: "llama-8b-lora", config: llama8B(32), batch: 2, seq: 2048, modes: compiled, flags: "--lora 16", peerFlags: "--lora 16"},
 	} {
 		s.workloads = append(s.workloads, workload{fmt.Sprintf("%s-%dx%d", r.preset, r.batch, r.seq), r.measure})
 	}
@@ -120,10 +124,7 @@ func (r race) measure(ctx context.Context, b bench) (rows []row, failures error)
 func (r race) ours(ctx context.Context, b bench) (pace, error) {
 	const steps = warmUpSteps + timedSteps
 	job := fmt.Sprintf("train --json --device cuda --data random --lr 1e-4 --batch %d --seq %d --steps %d", r.batch, r.seq, steps)
-	if r.fp8 {
-		job += " --dtype fp8"
-	}
-	done, err := runCold(ctx, b.lockstep, append(strings.Fields(job), "--model", r.preset)...)
+	done, err := runCold(ctx, b.lockstep, append(strings.Fields(job+" "+r.flags), "--model", r.preset)...)
 	if err != nil {
 		return pace{}, err
 	}
@@ -154,10 +155,7 @@ func (r race) theirs(ctx context.Context, b bench, m mode) (pace, error) {
 	}
 	script, args := "train_step.py", []string{r.peerModel, strconv.Itoa(r.batch), strconv.Itoa(r.seq), m.argument}
 	if r.config != "" {
-		script, args = "train_config.py", []string{r.preset, args[1], args[2]}
-	}
-	if r.fp8 {
-		args = append(args, "--fp8")
+		script, args = "train_config.py", append([]string{r.preset, args[1], args[2]}, strings.Fields(r.peerFlags)...)
 	}
 	err := b.runPeer(ctx, &peer, script, args...)
 	return pace{peer.StepMilliseconds / 1e3, peer.PeakGibibytes * gibibyte, peer.FirstStepSeconds}, err
