@@ -71,6 +71,8 @@ func fusionExamples() []example {
 		single(func(b *tracer) {
 			traceLogitLoss(b, ir.BF16, 33, 50_257)
 			traceLogitLoss(b, ir.BF16, 9, 128_256)
+			traceLogitLoss(b, ir.F32, 5, 70_001)
+			traceLogitLoss(b, ir.F64, 2, 300_007)
 			traceLogitLoss(b, ir.F64, 40, 3)
 		}, "logit losses"),
 		single(func(b *tracer) { tracePackedAttention(b, ir.BF16, 2, 256, 2, 3, 64) }, "packed attention, grouped"),
