@@ -25,7 +25,7 @@ const (
 //	%m = mul %a %up
 //	%y = add %m %skip
 func fuse(g *ir.Graph, _ *Config) {
-	keepExpertGradientsNarrow(g)
+	keepGradientsNarrow(g)
 	widenResults(g)
 	absorbSums(g)
 	lowRankFirst(g)

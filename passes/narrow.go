@@ -6,28 +6,29 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
-// keepExpertGradientsNarrow stores the experts' weight gradients in 16 bits, as they were traced, where all that
-// reads their f32 cast can widen them on the way: the optimizer and the gradient's norm on one GPU. Experts hold
-// most of a model's parameters and do little arithmetic on each, so these three passes over memory weigh heavily.
+// keepGradientsNarrow stores weight gradients in 16 bits, as they were traced, where all that reads their f32 cast
+// can widen them on the way: the optimizer and the gradient's norm on one GPU. That halves three passes over memory.
 // A gradient that is reduced or accumulated is left to widenResults.
-func keepExpertGradientsNarrow(g *ir.Graph) {
-	if !slices.ContainsFunc(g.Nodes, func(n *ir.Node) bool { return n.Op == ir.GroupedOuter }) {
+func keepGradientsNarrow(g *ir.Graph) {
+	if !slices.ContainsFunc(g.Nodes, widensGradient) {
 		return
 	}
 	users, narrow := g.Users(), map[*ir.Value]*ir.Value{}
 	for _, n := range g.Nodes {
-		if n.Op != ir.Cast || fixed(n) || unlabelled(n.In[0]).Node.Op != ir.GroupedOuter {
+		if !widensGradient(n) || !slices.ContainsFunc(users[n.Out[0].ID], sumsSquares) {
 			continue
 		}
 		wide := n.Out[0]
 		needsMemory := func(m *ir.Node) bool {
 			maps := (m.Op.Scalar != nil || m.Op == ir.Fused) && slices.Equal(m.Out[0].Local, wide.Local)
-			widens := maps || m.Op == ir.Fold && m.Fold().Reducer == ir.SumSquares
-			return !widens || m.Section != n.Section || fixed(m)
+			return !maps && !sumsSquares(m) || m.Section != n.Section || fixed(m)
 		}
-		if wide.Type.DType == ir.F32 && n.In[0].Type.DType.Size() == 2 && !slices.ContainsFunc(users[wide.ID], needsMemory) {
+		if !slices.ContainsFunc(users[wide.ID], needsMemory) {
 			narrow[wide] = n.In[0]
 		}
+	}
+	if len(narrow) == 0 {
+		return
 	}
 	edit(g, func(e *editor, n *ir.Node) bool {
 		for i, v := range n.In {
@@ -45,6 +46,17 @@ func keepExpertGradientsNarrow(g *ir.Graph) {
 	})
 	dropDead(g)
 }
+
+// widensGradient reports whether the node casts to f32 a 16-bit product of the kind that a weight's gradient is.
+func widensGradient(n *ir.Node) bool {
+	if n.Op != ir.Cast || fixed(n) || n.Out[0].Type.DType != ir.F32 || n.In[0].Type.DType.Size() != 2 {
+		return false
+	}
+	product := unlabelled(n.In[0]).Node
+	return product.Op == ir.GroupedOuter || product.Op == ir.MatMul && product.Phase == ir.Backward
+}
+
+func sumsSquares(n *ir.Node) bool { return n.Op == ir.Fold && n.Fold().Reducer == ir.SumSquares }
 
 // widening is the region of so many operands with a new first step, which casts one of them to f32.
 func widening(r *ir.Region, operand, operands int) *ir.Region {
