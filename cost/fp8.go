@@ -19,7 +19,7 @@ func (g *GPU) formatSpeedup(n *ir.Node) float64 {
 		return 1
 	}
 	speedup := cmp.Or(g.FP8Speedup, perf.AssumedFP8Speedup)
-	if n.In[0].Type.DType == ir.E5M2 || n.In[1].Type.DType == ir.E5M2 {
+	if n.Op == ir.ScaledMatMul && (n.In[0].Type.DType == ir.E5M2 || n.In[1].Type.DType == ir.E5M2) {
 		return speedup * exactSumsYield
 	}
 	return speedup

@@ -66,6 +66,8 @@ func (g *GPU) rate(n *ir.Node, class kernels.Class, flops float64) float64 {
 		return g.BF16Flops * g.AttentionGradEfficiency * attentionYield(n, flops/5, g.AttentionGradSoftmax, g.AttentionGradRamp)
 	case class == kernels.GroupedMatMul:
 		rate = g.BF16Flops * g.MatmulEfficiency * g.GroupedEfficiency
+	case class == kernels.HopperMatMul:
+		rate = g.BF16Flops * g.MatmulEfficiency * g.fusedYield(n)
 	case class == kernels.HopperGroupedMatMul:
 		rate = g.BF16Flops * g.MatmulEfficiency * g.groupedYield(n)
 	default:
@@ -95,6 +97,20 @@ func paddedEdge(size int64) float64 {
 		grain = matMulTile
 	}
 	return float64(ir.CeilDiv(size, grain) * grain)
+}
+
+// fusedYield is matMulYield for our own kernel on Hopper, whose clusters work through waves of large tiles.
+func (g *GPU) fusedYield(n *ir.Node) float64 {
+	const (
+		tileRows = kernels.DenseCluster * kernels.LoopTileRows
+		// Nothing hides the first loads and the last epilogue, which take as long as this much of the inner dimension.
+		exposedRamp = 600
+	)
+	rows, inner, columns := n.In[0].Local[0], float64(n.In[0].Local[1]), n.In[1].Local[1]
+	clusters := int64(max(g.Multiprocessors/kernels.DenseCluster, 1))
+	waves := ir.CeilDiv(ir.CeilDiv(rows, tileRows)*ir.CeilDiv(columns, kernels.LoopTileColumns), clusters)
+	depth := float64(waves)*(inner+g.MatmulRamp/2) + exposedRamp
+	return float64(rows*columns) * inner / (float64(clusters*tileRows*kernels.LoopTileColumns) * depth)
 }
 
 // groupedYield is matMulYield for the experts' products on Hopper, whose tiles are 256 columns wide.

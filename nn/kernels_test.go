@@ -11,13 +11,14 @@ import (
 )
 
 // These passes act only in 16 bits, where the other tests of models do not go.
-func TestPaddingAndFusedExpertsKeepTheNumbers(t *testing.T) {
+func TestPaddingAndFusedProductsKeepTheNumbers(t *testing.T) {
 	const batch, seq = 4, 12
 	aligned := config{"hidden_size": 16, "intermediate_size": 16}
 	for name, model := range map[string]*nn.Model{
 		"odd":     modelOf(t, smallLlama, smallMixture),
 		"aligned": modelOf(t, smallLlama, smallMixture, aligned),
 		"gpt-oss": open(t, "testdata/gpt-oss"), "llama4": open(t, "testdata/llama4"), "deepseek-v3": open(t, "testdata/deepseek-v3"),
+		"dense":           modelOf(t, smallLlama, aligned),
 		"odd with biases": modelOf(t, smallGPT2, config{"n_positions": seq}),
 	} {
 		data, recipe := tokens.Random(int64(model.Vocabulary()), 1), nn.Recipe{DType: graph.BF16}
@@ -35,8 +36,11 @@ func TestPaddingAndFusedExpertsKeepTheNumbers(t *testing.T) {
 			t.Run(fmt.Sprint(name, " ", s.mesh), func(t *testing.T) {
 				s.recipe = recipe
 				plain := s
-				plain.options.DisablePasses = []string{"pad", "merge-matmul", "fuse-experts"}
+				plain.options.DisablePasses = []string{"pad", "merge-matmul", "fuse-experts", "fuse-matmul"}
 				s.options.ForcePasses = []string{"pad"}
+				if name != "gpt-oss" { // whose routing turns on the last bit of a residual sum
+					s.options.ForcePasses = append(s.options.ForcePasses, "fuse-matmul")
+				}
 				requireFollows(t, plain.start(t, model, batch, seq).train(data, 2), s.start(t, model, batch, seq).train(data, 2), 0.02)
 			})
 		}

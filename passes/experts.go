@@ -77,8 +77,7 @@ func absorbActivations(g *ir.Graph) {
 			if product.Op != ir.GroupedMatMul || product.Attrs.(ir.GroupedMatMulAttrs).Body != nil {
 				continue
 			}
-			// The product moves down to the node, so nothing may read it sooner.
-			if readBy[product.Out[0].ID][0] != n || !together(product, n) || (product.Phase == ir.Forward) != (n.Phase == ir.Forward) {
+			if !canMoveDown(product, n, readBy) {
 				continue
 			}
 			if parts := partsOf(product, n.Out[0].Local, users); parts != nil && suitsEpilogue(n, parts) {
@@ -88,6 +87,11 @@ func absorbActivations(g *ir.Graph) {
 		}
 		return true
 	})
+}
+
+// canMoveDown reports whether a product can be launched where the node stands: nothing may read it sooner.
+func canMoveDown(product, n *ir.Node, readBy [][]*ir.Node) bool {
+	return readBy[product.Out[0].ID][0] == n && together(product, n) && (product.Phase == ir.Forward) == (n.Phase == ir.Forward)
 }
 
 // partsOf lists the values of the given shape into which a product's columns are cut, or is nil if the product

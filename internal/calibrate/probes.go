@@ -181,9 +181,10 @@ func attention(batch, seq, size, group int, backward bool) Probe {
 	}}
 }
 
-// layers are a transformer's, forward and backward, with f32 master weights.
+// layers are a transformer's, forward and backward, with f32 master weights. Their matmuls stay the library's, whose
+// figures they decide.
 func layers(batch, seq, width, size, count int) Probe {
-	return Probe{Name: fmt.Sprintf("layers of %dx%d, width %d", batch, seq, width), step: func(t *tracer) {
+	return Probe{Name: fmt.Sprintf("layers of %dx%d, width %d", batch, seq, width), Disable: []string{"fuse-matmul"}, step: func(t *tracer) {
 		x := t.activations(batch*seq, width)
 		learned := []graph.Value{x}
 		learn := func(v graph.Value) graph.Value {
@@ -207,7 +208,7 @@ func layers(batch, seq, width, size, count int) Probe {
 // besideCollective runs a probe beside a collective between nodes that lasts for much of it.
 func besideCollective(p Probe) Probe {
 	return Probe{
-		Name: p.Name + ", beside a collective", Rehearsed: true, Disable: []string{"overlap"},
+		Name: p.Name + ", beside a collective", Rehearsed: true, Disable: append([]string{"overlap"}, p.Disable...),
 		mesh: graph.Mesh{{Name: "nodes", Size: 2}, {Name: "node", Size: 8}},
 		step: func(t *tracer) {
 			x := t.State(t.name(), graph.F32, []int{120 << 20}, graph.PerRank("nodes"), graph.Constant(0))

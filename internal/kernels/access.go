@@ -11,12 +11,13 @@ type Access uint8
 
 // The kinds of access. Each includes Dense.
 const (
-	Dense      Access = iota
-	AnyStrides        // whatever a view can express
-	Matrices          // as a BLAS library takes them; see ir.AsMatrix
-	TokenRows         // dense tokens that lie evenly apart; see ir.Pitch
-	MatrixRows        // a matrix whose rows are dense, and a multiple of 8 elements apart
-	LastDense         // any strides but the last, which is 1
+	Dense       Access = iota
+	AnyStrides         // whatever a view can express
+	Matrices           // as a BLAS library takes them; see ir.AsMatrix
+	TokenRows          // dense tokens that lie evenly apart; see ir.Pitch
+	MatrixRows         // a matrix whose rows are dense, and a multiple of 8 elements apart
+	LastDense          // any strides but the last, which is 1
+	MatrixLines        // MatrixRows, or the transpose of such a matrix
 )
 
 func (a Access) allows(shape, strides []int64) (ok bool) {
@@ -31,6 +32,9 @@ func (a Access) allows(shape, strides []int64) (ok bool) {
 		ok = ir.IsDense(shape, strides) || len(shape) == 2 && strides[1] == 1 && strides[0]%8 == 0
 	case LastDense:
 		ok = strides[len(strides)-1] == 1
+	case MatrixLines:
+		m, isMatrix := ir.AsMatrix(shape, strides)
+		ok = ir.IsDense(shape, strides) || isMatrix && max(m.Row, m.Column)%8 == 0
 	case Dense:
 		ok = ir.IsDense(shape, strides)
 	}

@@ -3,6 +3,7 @@ package kernels
 import (
 	_ "embed"
 	"fmt"
+	"slices"
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
@@ -15,10 +16,6 @@ var (
 	groupedAmpereFile string
 	//go:embed grouped_hopper.cu
 	groupedHopperFile string
-	//go:embed hopper.cu
-	hopperFile string
-	//go:embed matmul_loop.cu
-	matMulLoopFile string
 	//go:embed runs.cu
 	runsFile string
 )
@@ -48,14 +45,35 @@ func newGroupedProduct(in *lir.Instr) groupedProduct {
 
 // head declares the parameters that all three kernels share, and the epilogue on packs of the given size.
 func (p groupedProduct) head(pack int64) string {
-	const format = "using T = %v; using Sum = %v; constexpr bool OUTER = %t, TRANSPOSED = %t, GATHERED = %t; constexpr int PARTS = %d;\n%s"
-	return fmt.Sprintf(format, p.a.DType, p.Sum, p.Outer, p.Transposed, p.Gathered, p.Parts,
-		epilogueSource(p.Body, p.Sum, p.Parts, pack, p.In[p.FirstExtra:], p.Out))
+	const format = "using T = %v; using B = %v; using Sum = %v; constexpr bool OUTER = %t, TRANSPOSED = %t, GATHERED = %t; constexpr int PARTS = %d;\n%s"
+	return fmt.Sprintf(format, p.a.DType, p.b.DType, p.Sum, p.Outer, p.Transposed, p.Gathered, p.Parts, p.epilogue().source(pack))
+}
+
+func (p groupedProduct) epilogue() epilogue {
+	return epilogue{body: p.Body, sum: p.Sum, parts: p.Parts, in: p.In[p.FirstExtra:], out: p.Out}
 }
 
 // arguments are those that go with head.
 func (p groupedProduct) arguments() []int64 {
-	return append([]int64{p.ends.Offset, p.m, p.n, p.k, p.groups, p.indices.Offset, p.a.Shape[0]}, addresses(p.In[p.FirstExtra:], p.Out)...)
+	return append([]int64{p.ends.Offset, p.m, p.n, p.k, p.groups, p.indices.Offset, p.a.Shape[0]}, p.epilogue().arguments()...)
+}
+
+// scales are the addresses of the scales of factors in 8 bits, and null for any others.
+func (p groupedProduct) scales() []int64 {
+	if p.FirstScale == 0 {
+		return []int64{0, 0}
+	}
+	return addresses(p.In[p.FirstScale:p.FirstExtra])
+}
+
+func hopperGroupedRefuses(n *ir.Node) string {
+	switch {
+	case !n.In[0].Type.DType.IsFloat8():
+		return tiledGroupedRefuses(n)
+	case !n.GroupedForm().Transposed || n.In[0].Local[1]%16 != 0 || n.Out[0].Local[1]%8 != 0:
+		return "in 8 bits, the experts' tensor-core kernel needs weights whose rows are a multiple of 16 long and of 8 in number"
+	}
+	return ""
 }
 
 func tiledGroupedRefuses(n *ir.Node) string {
@@ -71,13 +89,9 @@ func tiledGroupedRefuses(n *ir.Node) string {
 
 func groupedPlain(in *lir.Instr, _ Target) []Launch {
 	p := newGroupedProduct(in)
-	scales := []int64{0, 0}
-	if p.FirstScale > 0 {
-		scales = addresses(p.In[p.FirstScale:p.FirstExtra])
-	}
-	source := specialize(runsFile+groupedPlainFile, "%susing B = %v;", p.head(1), p.b.DType)
+	source := Source{prelude, p.head(1), runsFile + groupedPlainFile}
 	return []Launch{source.launch("grouped", ir.CeilDiv(in.Out[0].Elements(), blockThreads), blockThreads,
-		append(p.arguments(), p.a.Offset, p.b.Offset, scales[0], scales[1])...)}
+		slices.Concat(p.arguments(), addresses(p.In[:2]), p.scales())...)}
 }
 
 const (
@@ -101,25 +115,11 @@ func groupedAmpere(in *lir.Instr, _ Target) []Launch {
 	return []Launch{l}
 }
 
-const (
-	hopperThreads = 3 * 128
-	hopperShared  = 227 << 10
-	// panelEdge is the lines of a panel, and the 16-bit elements of a line.
-	panelEdge = 64
-	// A block that retires does so after shiftSteps steps of stepFlops, which take about 0.2 ms.
-	shiftSteps, stepFlops = 256, 2 * 128 * 256 * panelEdge
-)
-
-func tileCounterWorkspace(*ir.Node) int64 { return ir.I32.Size() }
-
 func groupedHopper(in *lir.Instr, t Target) []Launch {
 	p := newGroupedProduct(in)
-	source := specialize(hopperFile+matMulLoopFile+groupedHopperFile, "%sconstexpr int SHARED_BYTES = %d, SHIFT_STEPS = %d;",
-		p.head(packBytes/p.Sum.Size()), hopperShared, shiftSteps)
-	retiring := int64(in.Node.Flops() / (shiftSteps * stepFlops))
-	l := source.launch("grouped", retiring+int64(t.Multiprocessors), hopperThreads, append(p.arguments(), p.a.Offset, in.Scratch.Offset, retiring)...)
-	l.SharedBytes, l.TensorMaps = hopperShared, []TensorMap{p.tensorMap(p.a), p.tensorMap(p.b)}
-	return []Launch{Zero(vector(in.Scratch.Offset, ir.I32, 1), t), l}
+	return loop{file: groupedHopperFile, entry: "grouped", head: p.head(packBytes / p.Sum.Size()), cluster: 1, yielded: 1,
+		arguments: slices.Concat(p.arguments(), addresses(p.In[:1]), p.scales()),
+		factors:   []TensorMap{p.tensorMap(p.a), p.tensorMap(p.b)}}.launches(in, t)
 }
 
 // tensorMap presents a factor as grouped_hopper.cu reads it.

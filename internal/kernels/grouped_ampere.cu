@@ -119,6 +119,6 @@ KERNEL(256, 2) grouped(const i32* ends, i64 m, i64 n, i64 k, i64 groups, const i
       pairs[part].fill(pair);
     }
     const i64 result_row = OUTER ? (row + r) * groups + run.group : row + r;
-    if (r < a.rows && c < b.rows) epilogue.finish(result_row, column + c, pairs, epilogue.fetch(result_row, column + c));
+    if (r < a.rows && c < b.rows) epilogue.apply(result_row, column + c, pairs);
   }
 }

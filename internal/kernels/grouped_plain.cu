@@ -1,6 +1,6 @@
 // The grouped products of runs.cu for any type and size, with a thread for each element.
 //
-// Parameters: those of runs.cu; B, the type of b, which in 8 bits may differ from T. Null scales are left out.
+// Parameters: those of runs.cu. Null scales are left out.
 
 KERNEL(256) grouped(const i32* ends, i64 m, i64 n, i64 k, i64 groups, const i32* indices, u32 table_rows,
                     EPILOGUE_PARAMETERS const T* a, const B* b, const f32* a_scale, const f32* b_scale) {
@@ -24,6 +24,5 @@ KERNEL(256) grouped(const i32* ends, i64 m, i64 n, i64 k, i64 groups, const i32*
     }
     sums[part].fill(sum);
   }
-  const Epilogue epilogue{EPILOGUE_ARGUMENTS};
-  epilogue.finish(i / n, column, sums, epilogue.fetch(i / n, column));
+  Epilogue{EPILOGUE_ARGUMENTS}.apply(i / n, column, sums);
 }

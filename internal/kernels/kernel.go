@@ -79,6 +79,7 @@ const (
 	Reduction           Class = iota // bound by memory, with threads that combine results or look rows up
 	Stream                           // bound by memory, with every element on its own
 	MatMul                           // a library's matmul, on the tensor cores if it is in 16 bits
+	HopperMatMul                     // a matmul on our main loop for Hopper, with an epilogue
 	GroupedMatMul                    // the experts' matmuls on the tensor cores, with Ampere's instructions
 	HopperGroupedMatMul              // the same on our main loop for Hopper, which keeps up with the library's
 	Attention                        // fused attention on the tensor cores

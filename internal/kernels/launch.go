@@ -66,6 +66,8 @@ type Target struct {
 	Capability      Capability
 	Multiprocessors int
 	SharedBytes     int // in one multiprocessor
+	// Communicates is set if collectives run beside the launches, and need multiprocessors of their own.
+	Communicates bool
 }
 
 // fullGrid is about as many blocks as the GPU runs at once.

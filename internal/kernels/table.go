@@ -13,6 +13,16 @@ var all = []Kernel{
 		Name: "plain_matmul", Ops: ops(ir.MatMul), Generate: matMul, Fallback: true,
 		Reads: []Access{Matrices, Matrices}, Price: Price{Class: Scalar, Efficiency: 0.05},
 	},
+	{
+		Name: "hopper_fused_matmul", Ops: ops(ir.FusedMatMul), Generate: denseHopper, RunsOn: only(Hopper), Refuses: denseHopperRefuses,
+		Reads: []Access{MatrixLines, MatrixLines}, ReadsOthers: MatrixRows, Writes: MatrixRows, Alignment: packBytes,
+		Workspace: denseWorkspace, Price: Price{Class: HopperMatMul},
+	},
+	{
+		Name: "plain_fused_matmul", Ops: ops(ir.FusedMatMul), Generate: densePlain, Fallback: true,
+		Reads: []Access{Matrices, Matrices}, ReadsOthers: MatrixRows, Writes: MatrixRows,
+		Workspace: denseWorkspace, Price: Price{Class: Scalar, Efficiency: 0.025},
+	},
 
 	{
 		Name: "cublaslt_fp8_matmul", Ops: ops(ir.ScaledMatMul), Library: CuBLASLt, Refuses: cublasFP8Refuses,
@@ -43,7 +53,7 @@ var all = []Kernel{
 	},
 
 	{
-		Name: "hopper_grouped_matmul", Ops: groupedOps, Generate: groupedHopper, RunsOn: only(Hopper), Refuses: tiledGroupedRefuses,
+		Name: "hopper_grouped_matmul", Ops: groupedOps, Generate: groupedHopper, RunsOn: only(Hopper), Refuses: hopperGroupedRefuses,
 		Writes: MatrixRows, Alignment: packBytes, Workspace: tileCounterWorkspace, Price: Price{Class: HopperGroupedMatMul},
 	},
 	{

@@ -33,7 +33,7 @@ func NewFramework(gpu cost.GPU, compiled, cudnn bool) *Framework {
 // Lacks reports whether the named pass does something that this PyTorch would not.
 func (f *Framework) Lacks(pass string) bool {
 	switch pass {
-	case "pad", "merge-matmul", "fuse-experts", "sum-in-place", "hoist":
+	case "pad", "merge-matmul", "fuse-experts", "fuse-matmul", "sum-in-place", "hoist":
 		return true
 	case "fuse", "split-matmul":
 		return !f.compiled

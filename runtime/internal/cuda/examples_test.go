@@ -24,7 +24,8 @@ func single(trace func(*tracer), name ...any) example {
 
 func examples() []example {
 	return slices.Concat(elementwiseExamples(), foldExamples(), normExamples(), lookupExamples(), productExamples(),
-		attentionExamples(), windowExamples(), fusionExamples(), bandExamples(), routingExamples(), groupedExamples(), fp8Examples())
+		attentionExamples(), windowExamples(), fusionExamples(), bandExamples(), routingExamples(), groupedExamples(), fp8Examples(),
+		denseExamples())
 }
 
 // adamW is shaped like that update: it has a bf16 gradient, and raises a scalar to a power on the way.

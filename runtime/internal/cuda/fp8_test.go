@@ -62,6 +62,8 @@ func fp8Examples() []example {
 				b.outputs(b.op(ir.GroupedMatMul, b.input(rows, 400, 272), b.input(ir.E4M3, 264, 3, 272), ends, b.input(ir.F32), b.input(ir.F32)))
 			}
 		}, "a grouped matmul in 8 bits"),
+		single(func(b *tracer) { traceGatedExpertsIn8Bits(b, randomRouting(1000, 3, 20, 20), 1000, 400, 328) }, "grouped, gated and in 8 bits"),
+		single(func(b *tracer) { traceGatedExpertsIn8Bits(b, randomRouting(20, 2, 50, 3), 20, 16, 8) }, "grouped, sparse and in 8 bits"),
 	}
 	return slices.Concat(all, scaledProductExamples())
 }

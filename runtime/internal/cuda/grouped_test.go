@@ -83,7 +83,7 @@ func traceDispatch(b *tracer, d ir.DType, r routing, n, width int64) {
 func traceGatedExperts(b *tracer, d ir.DType, r routing, n, width, inner int64) {
 	rows, experts := int64(len(r.tokens)), int64(len(r.ends))
 	x, ends, tokens := b.input(d, n, width), b.integers(r.ends...), b.integers(r.tokens...)
-	step := func(op *ir.Op, args ...int) ir.Step { return ir.Step{Op: op, DType: d, Args: args} }
+	step := stepsOf(d)
 	forward := &ir.Region{Steps: []ir.Step{step(ir.SiLU, 0), step(ir.Mul, 2, 1)}, Results: []int{3, 0, 1}}
 	b.outputs(b.ApplyAll(ir.GroupedMatMul, ir.GroupedMatMulAttrs{Gathered: true, Parts: 2, Body: forward}, nil,
 		x, b.input(d, 2*inner, experts, width), ends, tokens)...)
@@ -93,6 +93,21 @@ func traceGatedExperts(b *tracer, d ir.DType, r routing, n, width, inner int64) 
 	slopes := b.ApplyAll(ir.GroupedMatMul, ir.GroupedMatMulAttrs{Untransposed: true, Parts: 1, Body: backward}, nil,
 		b.input(d, rows, width), b.input(d, width, experts, inner), ends, b.input(d, rows, inner), b.input(d, rows, inner))
 	b.outputs(b.op(ir.Neg, b.Apply(ir.Concat, ir.ConcatAttrs{Dim: 1}, slopes...)))
+}
+
+// traceGatedExpertsIn8Bits has the same products on factors in 8 bits, and one that is bare.
+func traceGatedExpertsIn8Bits(b *tracer, r routing, n, width, inner int64) {
+	rows, experts, step := int64(len(r.tokens)), int64(len(r.ends)), stepsOf(ir.BF16)
+	ends, scales := b.integers(r.ends...), []*ir.Value{b.Scalar(ir.F32, 0.25), b.input(ir.F32)}
+	product := func(attrs ir.GroupedMatMulAttrs, own []*ir.Value, others ...*ir.Value) {
+		b.outputs(b.ApplyAll(ir.GroupedMatMul, attrs, nil, slices.Concat(own, scales, others)...)...)
+	}
+	forward := &ir.Region{Steps: []ir.Step{step(ir.SiLU, 0), step(ir.Mul, 2, 1)}, Results: []int{3, 0, 1}}
+	product(ir.GroupedMatMulAttrs{Gathered: true, Parts: 2, Body: forward},
+		[]*ir.Value{b.input(ir.E4M3, n, width), b.input(ir.E4M3, 2*inner, experts, width), ends, b.integers(r.tokens...)})
+	product(ir.GroupedMatMulAttrs{Parts: 1, Body: &ir.Region{Steps: []ir.Step{step(ir.SiLUSlope, 1), step(ir.Mul, 0, 2)}, Results: []int{3}}},
+		[]*ir.Value{b.input(ir.E5M2, rows, width), b.input(ir.E4M3, inner, experts, width), ends}, b.input(ir.BF16, rows, inner))
+	product(ir.GroupedMatMulAttrs{}, []*ir.Value{b.input(ir.E4M3, rows, width), b.input(ir.E5M2, inner, experts, width), ends})
 }
 
 func groupedExamples() []example {
@@ -141,6 +156,7 @@ func BenchmarkExperts(b *testing.B) {
 				traceGrouped(t, ir.BF16, rows, m.width, 2*m.inner, routes.ends...)
 				traceGrouped(t, ir.BF16, rows, m.inner, m.width, routes.ends...)
 				traceGatedExperts(t, ir.BF16, routes, m.tokens, m.width, m.inner)
+				traceGatedExpertsIn8Bits(t, routes, m.tokens, m.width, m.inner)
 				traceDispatch(t, ir.BF16, routes, m.tokens, m.width)
 			}), Options{})
 			prime(b, r, r.program, 0)

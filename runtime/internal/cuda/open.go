@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/kernels"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/dl"
@@ -34,6 +35,7 @@ func Open(ctx context.Context, plan *lir.Plan, o Options) (*Rank, error) {
 		return nil, kernels.NoFP8(device.name, c)
 	}
 	r := &Rank{gpu: device, options: o, program: program, graphs: make([]driver.GraphExec, len(program.Blocks))}
+	r.target.Communicates = slices.ContainsFunc(ir.Iotas(len(program.Streams))[1:], r.communicatesOn)
 	if o.Lender != nil {
 		r.program, r.memory.loans = program.Borrow(o.Lender.program)
 	}

@@ -58,6 +58,30 @@ func fusedFold(l *launch) kernel {
 		byKind(fold[float64], fold[int64])(&launch{Node: l.Node, in: []tensor{terms}, out: l.out[last:]}))
 }
 
+// columnParts cuts a dense matrix into so many equal slices of its columns.
+func columnParts(whole tensor, count int) []tensor {
+	parts, shape := make([]tensor, count), []int64{whole.shape[0], whole.shape[1] / int64(count)}
+	for i := range parts {
+		parts[i] = tensor{whole.data[int64(i)*shape[1]*whole.dtype.Size():], whole.dtype, shape, whole.strides, whole.elements / count}
+	}
+	return parts
+}
+
+func fusedMatMul(l *launch) kernel {
+	attrs, x, w := l.Attrs.(ir.FusedMatMulAttrs), l.in[0], l.in[1]
+	whole := newTensor(x.dtype, []int64{x.shape[0], w.shape[1]})
+	product := byPrecision(matMul[float32], matMul[float64])(&launch{Node: &ir.Node{Op: ir.MatMul}, in: l.in[:2], out: []tensor{whole}})
+	in := columnParts(whole, attrs.Parts)
+	in = append(in, stretchedTo(in[0].shape, l.in[2:])...)
+	if !attrs.Totals {
+		return inTurn(product, mapRegion(attrs.Body, in, l.out))
+	}
+	last, terms := len(l.out)-1, newTensor(ir.Wide(x.dtype), in[0].shape)
+	sum := &ir.Node{Op: ir.Fold, Attrs: ir.FoldAttrs{Reducer: ir.Sum, Dims: []int{0}}}
+	return inTurn(product, mapRegion(attrs.Body, in, append(l.out[:last:last], terms)),
+		plain(fold[float64])(&launch{Node: sum, in: []tensor{terms}, out: l.out[last:]}))
+}
+
 func logitLoss(l *launch, w *workspace) {
 	logitStats(l, w)
 	logitGrad(&launch{Node: l.Node, rank: l.rank, in: slices.Insert(slices.Clone(l.in), 2, l.out[0]), out: l.out[2:]}, w)

@@ -45,6 +45,7 @@ var kernelMakers = map[*ir.Op]func(*launch) kernel{
 	ir.FindScale:     findScale,
 	ir.Quantize:      quantize,
 	ir.ScaledMatMul:  plain(scaledMatMul),
+	ir.FusedMatMul:   fusedMatMul,
 	ir.SquaredNorm:   plain(squaredNorm),
 }
 

@@ -60,12 +60,8 @@ func fusedGrouped(product func(*launch) kernel) func(*launch) kernel {
 		if out := l.out[0]; form.Fuses() || !ir.IsDense(out.shape, out.strides) {
 			shape := l.out[0].shape
 			whole := newTensor(form.Sum, []int64{shape[0], shape[1] * int64(form.Parts)})
-			parts := make([]tensor, form.Parts)
-			for i := range parts {
-				parts[i] = tensor{whole.data[int64(i)*shape[1]*form.Sum.Size():], form.Sum, shape, whole.strides, l.out[0].elements}
-			}
 			inner.out = []tensor{whole}
-			after = append(after, mapRegion(form.Body, append(parts, l.in[form.FirstExtra:]...), l.out))
+			after = append(after, mapRegion(form.Body, append(columnParts(whole, form.Parts), l.in[form.FirstExtra:]...), l.out))
 		}
 		return inTurn(slices.Concat(before, []kernel{product(&inner)}, after)...)
 	}

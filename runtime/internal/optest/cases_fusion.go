@@ -8,7 +8,7 @@ import (
 
 // fusionCases hold the ops that only passes make, and that so have no gradient.
 func fusionCases() []Case {
-	return []Case{fusedFoldCase(0), fusedFoldCase(1), squaredNormCase(), logitLossCase()}
+	return []Case{fusedFoldCase(0), fusedFoldCase(1), squaredNormCase(), logitLossCase(), fusedMatMulCase()}
 }
 
 func fusedFoldCase(dim int) Case {
@@ -32,6 +32,31 @@ func fusedFoldCase(dim int) Case {
 						at[dim] = j
 						return (x.at(at...) + y.at(at...)) * x.at(at...)
 					})
+				}),
+			}
+		}}
+}
+
+func fusedMatMulCase() Case {
+	const m, k, n = 5, 3, 4
+	return Case{Name: "fused_matmul", DTypes: floats, operands: []operand{data(m, k).noGrad(), data(k, 2*n).noGrad(), data(m, 1).noGrad()},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			d := b.setup.DType
+			body := &ir.Region{Results: []int{3, 4}, Steps: []ir.Step{
+				{Op: ir.Add, DType: d, Args: []int{0, 2}}, {Op: ir.Sub, DType: d, Args: []int{3, 1}},
+			}}
+			return b.ApplyAll(ir.FusedMatMul, ir.FusedMatMulAttrs{Body: body, Parts: 2, Totals: true}, nil, x...)
+		},
+		want: func(e env) []tensor {
+			d := e.setup.DType
+			product := tabulate(d, []int64{m, 2 * n}, func(i []int64) float64 {
+				return sum(k, func(j int64) float64 { return e.x[0].at(i[0], j) * e.x[1].at(j, i[1]) })
+			})
+			biased := func(row, column int64) float64 { return product.at(row, column) + e.x[2].at(row, 0) }
+			return []tensor{
+				tabulate(d, []int64{m, n}, func(i []int64) float64 { return biased(i[0], i[1]) }),
+				tabulate(ir.Wide(d), []int64{n}, func(i []int64) float64 {
+					return sum(m, func(row int64) float64 { return biased(row, i[0]) - product.at(row, n+i[0]) })
 				}),
 			}
 		}}

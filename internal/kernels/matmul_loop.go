@@ -1,0 +1,55 @@
+package kernels
+
+import (
+	_ "embed"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/lir"
+)
+
+var (
+	//go:embed hopper.cu
+	hopperFile string
+	//go:embed matmul_loop.cu
+	matMulLoopFile string
+)
+
+// The tile of the matmul loop for Hopper.
+const LoopTileRows, LoopTileColumns = 128, 256
+
+const (
+	loopThreads = 3 * 128
+	loopShared  = 227 << 10
+	// panelEdge is the lines of a panel, and the 16-bit elements of a line.
+	panelEdge = 64
+	// A block that retires does so after shiftSteps steps of stepFlops, which take about 0.2 ms.
+	shiftSteps, stepFlops = 256, 2 * LoopTileRows * LoopTileColumns * panelEdge
+	// counterBytes is the start of the workspace, where the tiles are counted.
+	counterBytes = packBytes
+)
+
+// A loop is a kernel that is built on matmul_loop.cu.
+type loop struct {
+	file, entry, head string
+	cluster           int64 // blocks
+	// yielded is the share of the multiprocessors that are offered to collectives now and then, which costs each a few percent.
+	yielded   float64
+	arguments []int64 // those before the counter
+	factors   []TensorMap
+}
+
+func tileCounterWorkspace(*ir.Node) int64 { return counterBytes }
+
+func (k loop) launches(in *lir.Instr, t Target) []Launch {
+	source := specialize(hopperFile+matMulLoopFile+k.file, "%sconstexpr int CLUSTER = %d, SHARED_BYTES = %d, SHIFT_STEPS = %d;",
+		k.head, k.cluster, loopShared, shiftSteps)
+	atOnce := int64(t.Multiprocessors) / k.cluster
+	var retiring int64
+	if t.Communicates {
+		retiring = int64(k.yielded*in.Node.Flops()/(shiftSteps*stepFlops)) / k.cluster
+	}
+	l := source.launch(k.entry, (atOnce+retiring)*k.cluster, loopThreads,
+		append(k.arguments, in.Scratch.Offset, retiring, int64(k.yielded*float64(atOnce)))...)
+	l.SharedBytes, l.TensorMaps = loopShared, k.factors
+	return []Launch{Zero(vector(in.Scratch.Offset, ir.I32, 1), t), l}
+}

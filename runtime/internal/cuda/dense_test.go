@@ -1,0 +1,106 @@
+package cuda
+
+import (
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/kernels"
+)
+
+func (b *tracer) fusedMatMul(attrs ir.FusedMatMulAttrs, in ...*ir.Value) []*ir.Value {
+	return b.ApplyAll(ir.FusedMatMul, attrs, nil, in...)
+}
+
+func stepsOf(d ir.DType) func(op *ir.Op, args ...int) ir.Step {
+	return func(op *ir.Op, args ...int) ir.Step { return ir.Step{Op: op, DType: d, Args: args} }
+}
+
+// swiGLU keeps gate and up, as the backward pass needs.
+func swiGLU(b *tracer, x, w *ir.Value) []*ir.Value {
+	step := stepsOf(x.Type.DType)
+	body := &ir.Region{Steps: []ir.Step{step(ir.SiLU, 0), step(ir.Mul, 2, 1)}, Results: []int{0, 1, 3}}
+	return b.fusedMatMul(ir.FusedMatMulAttrs{Parts: 2, Body: body}, x, w)
+}
+
+func swiGLUGrad(b *tracer, dy, w, gate, up *ir.Value) []*ir.Value {
+	step := stepsOf(dy.Type.DType)
+	body := &ir.Region{Results: []int{7, 5},
+		Steps: []ir.Step{step(ir.Mul, 0, 2), step(ir.SiLU, 1), step(ir.Mul, 0, 4), step(ir.SiLUSlope, 1), step(ir.Mul, 3, 6)}}
+	return b.fusedMatMul(ir.FusedMatMulAttrs{Parts: 1, Body: body}, dy, w, gate, up)
+}
+
+func biasedGELU(b *tracer, x, w, bias *ir.Value) []*ir.Value {
+	step := stepsOf(x.Type.DType)
+	body := &ir.Region{Steps: []ir.Step{step(ir.Add, 0, 1), step(ir.GELU, 2)}, Results: []int{2, 3}}
+	return b.fusedMatMul(ir.FusedMatMulAttrs{Parts: 1, Body: body}, x, w, bias)
+}
+
+// geluGrad gives the bias's gradient too.
+func geluGrad(b *tracer, dy, w, hidden *ir.Value) []*ir.Value {
+	step := stepsOf(dy.Type.DType)
+	body := &ir.Region{Steps: []ir.Step{step(ir.GELUSlope, 1), step(ir.Mul, 0, 2)}, Results: []int{3, 3}}
+	return b.fusedMatMul(ir.FusedMatMulAttrs{Parts: 1, Body: body, Totals: true}, dy, w, hidden)
+}
+
+// traceMLPs has the fused products of both kinds of MLP. The operands of the gradients are slices, and their results
+// are written side by side.
+func traceMLPs(b *tracer, d ir.DType, m, k, n int64) {
+	x, w, both := b.input(d, m, k), b.input(d, k, n), b.input(d, m, 2*n)
+	b.outputs(swiGLU(b, x, b.Flip(b.input(d, 2*n, k)))...)
+	slopes := swiGLUGrad(b, x, w, b.Slice(both, 1, 0, n), b.Slice(both, 1, n, n))
+	b.outputs(b.op(ir.Neg, b.Apply(ir.Concat, ir.ConcatAttrs{Dim: 1}, slopes...)))
+	b.outputs(biasedGELU(b, x, b.Flip(b.input(d, n, k)), b.input(d, n))...)
+	// The totals are of products that were rounded, so they are as exact as that type.
+	grads := geluGrad(b, x, w, b.op(ir.Neg, b.input(d, m, n)))
+	b.outputs(grads[0], b.Cast(grads[1], d))
+}
+
+// traceEveryOperand has each way in which an operand can broadcast, in several types, and totals of a product in two parts.
+func traceEveryOperand(b *tracer, d ir.DType, m, k, n int64) {
+	narrow, wide := stepsOf(d), stepsOf(ir.F32)
+	body := &ir.Region{Results: []int{7, 10, 9}, Steps: []ir.Step{
+		narrow(ir.Select, 2, 0, 1), wide(ir.Cast, 6), wide(ir.Mul, 7, 3), wide(ir.Add, 8, 4), wide(ir.Mul, 9, 5)}}
+	results := b.fusedMatMul(ir.FusedMatMulAttrs{Parts: 2, Body: body, Totals: true}, b.Flip(b.input(d, k, m)), b.input(d, k, 2*n),
+		b.input(ir.Bool, m, n), b.input(ir.F32, m, 1), b.input(ir.F32, 1, n), b.input(ir.F32))
+	for _, v := range results {
+		b.outputs(b.Cast(v, d))
+	}
+	b.outputs(b.fusedMatMul(ir.FusedMatMulAttrs{Parts: 1, Body: &ir.Region{Steps: []ir.Step{narrow(ir.Add, 0, 1)}, Results: []int{2}}},
+		b.Flip(b.input(d, k, m)), b.Flip(b.input(d, n, k)), b.Slice(b.input(d, m+3, n), 0, 3, m))...)
+}
+
+// traceExtremeDense has NaNs in a few rows, which may not reach their neighbours. The other numbers are scaled toward the ends of the range.
+func traceExtremeDense(b *tracer, scale float64) {
+	const m, k, n = 300, 72, 40
+	factors := slices.Repeat([]float64{scale}, m)
+	factors[70], factors[m-1] = math.NaN(), math.NaN()
+	x := b.op(ir.Mul, b.input(ir.BF16, m, k), b.Declare(ir.Const, ir.ConstAttrs{Values: factors}, ir.Type{DType: ir.BF16, Shape: []int64{m, 1}}))
+	b.outputs(swiGLU(b, x, b.Flip(b.input(ir.BF16, 2*n, k)))...)
+	b.outputs(biasedGELU(b, x, b.Flip(b.input(ir.BF16, n, k)), b.input(ir.BF16, n))...)
+}
+
+func denseExamples() []example {
+	return []example{
+		single(func(b *tracer) { traceMLPs(b, ir.BF16, 1301, 328, 136) }, "dense, ragged"),
+		single(func(b *tracer) { traceMLPs(b, ir.BF16, 9999, 8, 264) }, "dense, many short tiles"),
+		single(func(b *tracer) { traceMLPs(b, ir.BF16, 1, 520, 136) }, "dense, one row"),
+		single(func(b *tracer) { traceEveryOperand(b, ir.F16, 392, 64, 264) }, "dense, every operand"),
+		single(func(b *tracer) {
+			b.outputs(geluGrad(b, b.input(ir.F32, 130, 7), b.input(ir.F32, 7, 5), b.input(ir.F32, 130, 5))...)
+		}, "dense, odd"),
+		single(func(b *tracer) { traceExtremeDense(b, 1e17) }, "dense, huge and NaN"),
+		single(func(b *tracer) { traceExtremeDense(b, 1e-17) }, "dense, tiny and NaN"),
+	}
+}
+
+// On Hopper, this is the only test of what runs if a program for Hopper meets another GPU.
+func TestDenseKernelOfOtherGPUsMatchesTheHost(t *testing.T) {
+	needGPU(t)
+	plan := loweredFor(t, kernels.Ampere, nil, func(b *tracer) {
+		traceMLPs(b, ir.BF16, 300, 72, 40)
+		traceEveryOperand(b, ir.F16, 136, 16, 24)
+	})
+	matchHost(t, plan, open(t, plan, Options{}))
+}
