@@ -28,4 +28,4 @@ func (u Use) Stretch(demand Use) float64 {
 }
 
 // AssumedFP8Speedup serves a profile that has no fp8_speedup. It is what an H200 measures; the peaks differ by 2.
-const AssumedFP8Speedup = 1.85
+const AssumedFP8Speedup = 1.81
