@@ -163,6 +163,7 @@ func TestFP8GathersWeightsInHalfTheBytes(t *testing.T) {
 	}
 	for zero := 1; zero <= 3; zero += 2 {
 		wide := setup{mesh: "fsdp=2", microBatch: 1, recipe: nn.Recipe{DType: graph.BF16, ZeRO: zero}}
+		wide.options.DisablePasses = []string{"hoist"}
 		assert.InEpsilon(t, traffic(wide)/2, traffic(wide.inFP8()), 0.03)
 	}
 }

@@ -31,15 +31,22 @@ func bucket(g *ir.Graph, c *Config) {
 // bucketEarly merges the collectives that depend on nothing but leaves.
 func bucketEarly(g *ir.Graph, c *Config) {
 	fromLeaves := madeFromLeaves(g)
-	first := make([]bool, len(g.Nodes)) // no collective comes before it, so that merging makes no cycle
+	// No collective comes before an early node but so many that agree on a scale, so that merging makes no cycle.
+	early, agreements := slices.Clone(fromLeaves), make([]int, len(g.Nodes))
 	for id, n := range g.Nodes {
-		first[id] = fromLeaves[id] && !slices.ContainsFunc(n.In, func(v *ir.Value) bool {
-			return !first[v.Node.ID] || v.Node.Op.Class == ir.Collective
-		})
+		for _, v := range n.In {
+			from, before := v.Node, agreements[v.Node.ID]
+			agrees := from.Op == ir.AllReduce && from.Collective().Reducer == ir.Max
+			if agrees {
+				before++
+			}
+			early[id] = early[id] && early[from.ID] && (agrees || from.Op.Class != ir.Collective)
+			agreements[id] = max(agreements[id], before)
+		}
 	}
 	buckets := fillBuckets(g, c, func(n *ir.Node) (level, deadline int) {
-		if first[n.ID] {
-			return 0, len(g.Nodes)
+		if early[n.ID] {
+			return agreements[n.ID], len(g.Nodes)
 		}
 		return 0, -1
 	})

@@ -65,8 +65,9 @@ func TestWeightsAgreeOnTheirScalesOnceAndTravelIn8Bits(t *testing.T) {
 		output %y name="y"
 	`).apply()
 	assert.Len(t, g.all(ir.AllReduce), 1)
-	require.NotEmpty(t, g.all(ir.AllGather))
-	for _, gather := range g.all(ir.AllGather) {
-		assert.Equal(t, ir.E4M3, gather.In[0].Type.DType)
+	gathers := g.all(ir.AllGather)
+	require.Len(t, gathers, 1, "they share a bucket")
+	for _, weight := range gathers[0].In {
+		assert.Equal(t, ir.E4M3, weight.Type.DType)
 	}
 }
