@@ -102,6 +102,7 @@ func (e Exporter) Write(folder string, get func(name string) (*tensor.Dense, err
 		t := tensors[0]
 		tensors = tensors[1:]
 		if t.expert == 0 {
+			params = nil // so that two large tensors are never held at once
 			if params, err = e.collect(t, get); err != nil {
 				return nil, err
 			}
@@ -133,8 +134,11 @@ func (e Exporter) collect(t fileTensor, get getter) (data []float32, err error) 
 		if err != nil {
 			return nil, err
 		}
-		data = append(data, values...)
 		ad, adapted := e.adapterOf(p.name)
+		if len(t.parts) == 1 && !adapted {
+			return values, nil // This spares a copy of the embedding, which is the largest.
+		}
+		data = append(data, values...)
 		if !adapted {
 			continue
 		}

@@ -7,15 +7,18 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
+	"weak"
 
 	"github.com/stretchr/testify/require"
 	"gorgonia.org/tensor"
 
 	"github.com/lockstep-ml/lockstep/internal/safetensors"
 	"github.com/lockstep-ml/lockstep/internal/tokens"
+	"github.com/lockstep-ml/lockstep/nn"
 )
 
 var references = []string{"testdata/gpt2", "testdata/llama3-tied"}
@@ -205,6 +208,27 @@ func TestTheConfigMayNameItsWeights(t *testing.T) {
 	require.Equal(t, sharded, loaded(t, folder))
 	name("whole/model.safetensors")
 	require.Equal(t, loaded(t, source), loaded(t, folder))
+}
+
+func TestExportLetsGoOfATensorBeforeItAsksForTheNext(t *testing.T) {
+	model, err := nn.Open("testdata/llama3-tied")
+	require.NoError(t, err)
+	weights, err := model.OpenWeights()
+	require.NoError(t, err)
+	defer weights.Close()
+	shapes := map[string]tensor.Shape{}
+	require.NoError(t, weights.Load(func(name string, x tensor.Tensor) error {
+		shapes[name] = x.Shape()
+		return nil
+	}))
+	var previous weak.Pointer[float32]
+	require.NoError(t, nn.Exporter{Model: model, BF16: true}.Write(t.TempDir(), func(name string) (*tensor.Dense, error) {
+		runtime.GC()
+		require.Nil(t, previous.Value(), name)
+		values := make([]float32, shapes[name].TotalSize())
+		previous = weak.Make(&values[0])
+		return tensor.New(tensor.WithShape(shapes[name]...), tensor.WithBacking(values)), nil
+	}))
 }
 
 func TestExportCopiesTheGenerationConfig(t *testing.T) {

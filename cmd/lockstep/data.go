@@ -145,6 +145,9 @@ func (t *training) warnOfExamples(flag string, set *examples.Set) {
 	if set.Cut > 0 {
 		t.say("warning: --%s has %s longer than --seq, and the ends are cut off", flag, counted(int(set.Cut), "example"))
 	}
+	if set.Padded {
+		t.say("warning: --%s has an attention_mask with zeros, which is ignored, so padding counts as text; tokenize without padding", flag)
+	}
 	if set.UnusedMask != "" {
 		t.say("warning: --%s has %s, which is ignored; to leave tokens out of the loss, give them labels of -100", flag, set.UnusedMask)
 	}

@@ -12,6 +12,9 @@ const Ignored = -100
 // The columns that are read.
 const idsColumn, labelsColumn = "input_ids", "labels"
 
+// attentionColumn has a 0 for each token with which a tokenizer has padded an example.
+const attentionColumn = "attention_mask"
+
 // maskColumns are those with which TRL leaves tokens out of the loss.
 var maskColumns = []string{"completion_mask", "assistant_masks"}
 

@@ -3,9 +3,12 @@ package examples
 import (
 	"bufio"
 	"bytes"
+	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/valyala/fastjson"
 )
@@ -57,7 +60,7 @@ func (s *Set) scanLines(p *part, f *file, from, to int64) error {
 	if errors.Is(lines.Err(), bufio.ErrTooLong) {
 		return badRow{fmt.Errorf("it is past the limit of %d MiB", maxLineBytes>>20)}
 	}
-	p.UnusedMask = d.unusedMask
+	p.UnusedMask, p.Padded = d.unusedMask, d.padded
 	return lines.Err()
 }
 
@@ -69,6 +72,7 @@ type jsonDecoder struct {
 	parser     fastjson.Parser
 	skipped    []int64 // room for the lists of other columns
 	unusedMask string
+	padded     bool
 }
 
 var errNoIDs = errors.New("it has no " + idsColumn + "; text and messages must be tokenized first, as docs/fine-tuning.md shows")
@@ -81,9 +85,11 @@ func (d *jsonDecoder) decode(line []byte, e *example) error {
 }
 
 func (d *jsonDecoder) decodeAny(line []byte, e *example) error {
-	row, err := d.parser.ParseBytes(bytes.TrimPrefix(line, []byte(byteOrderMark)))
+	line = bytes.TrimPrefix(line, []byte(byteOrderMark))
+	row, err := d.parser.ParseBytes(line)
 	if err != nil {
-		return fmt.Errorf("it is not valid JSON: %.120q", err.Error())
+		// encoding/json says more plainly what is wrong.
+		return fmt.Errorf("it is not valid JSON: %.120s", cmp.Or(json.Unmarshal(line, new(json.RawMessage)), err))
 	}
 	if row.Type() != fastjson.TypeObject {
 		return fmt.Errorf("it is a JSON %v, not an object with %s", row.Type(), idsColumn)
@@ -95,6 +101,7 @@ func (d *jsonDecoder) decodeAny(line []byte, e *example) error {
 	if e.ids, err = appendIntegers(e.ids[:0], idsColumn, ids); err != nil {
 		return err
 	}
+	d.padded = d.padded || slices.ContainsFunc(row.GetArray(attentionColumn), func(v *fastjson.Value) bool { return v.String() == "0" })
 	e.hasLabels = labels != nil && labels.Type() != fastjson.TypeNull
 	if e.hasLabels {
 		e.labels, err = appendIntegers(e.labels[:0], labelsColumn, labels)

@@ -43,10 +43,11 @@ func (s *Set) splitParquet(f *file) (scans []func(*part) error, err error) {
 			unusedMask = mask
 		}
 	}
+	attention, _ := findLists(root, attentionColumn) // It only gives a warning, so any other form is ignored.
 	for _, group := range table.RowGroups() {
 		scans = append(scans, func(p *part) (err error) {
 			defer reportDamage(&err)
-			p.UnusedMask = unusedMask
+			p.UnusedMask, p.Padded = unusedMask, attention.hasZero(group)
 			ids, labels := ids.open(group), labels.open(group)
 			defer ids.close()
 			defer labels.close()
@@ -124,6 +125,15 @@ func findLists(root *parquet.Column, name string) (*listColumn, error) {
 		return nil, fmt.Errorf("%s is not a list of integers", name)
 	}
 	return c, nil
+}
+
+// hasZero goes by the row group's statistics, and reports false if it has none.
+func (c *listColumn) hasZero(group parquet.RowGroup) bool {
+	if c == nil {
+		return false
+	}
+	least, _, known := group.ColumnChunks()[c.leaf.Index()].(*parquet.FileColumnChunk).Bounds()
+	return known && least.Int64() == 0
 }
 
 // lists reads a listColumn in one row group. It takes whole pages, since making a value of every id is slow.

@@ -26,6 +26,9 @@ func (d *jsonDecoder) decodePlain(line []byte, e *example) bool {
 		case string(key) == labelsColumn && !e.hasLabels:
 			e.labels, rest, e.hasLabels = plainIntegers(e.labels[:0], rest)
 			ok = e.hasLabels
+		case string(key) == attentionColumn:
+			d.skipped, rest, ok = plainIntegers(d.skipped[:0], rest)
+			d.padded = d.padded || slices.Contains(d.skipped, 0)
 		default:
 			if i := slices.IndexFunc(maskColumns, func(name string) bool { return name == string(key) }); i >= 0 {
 				mask = maskColumns[i]

@@ -21,6 +21,7 @@ type part struct {
 	// Digest is a polynomial in digestFactor over the examples' own, so that it does not matter where parts end.
 	Digest     uint64
 	UnusedMask string
+	Padded     bool
 
 	first int // the number of its first example in the Set
 

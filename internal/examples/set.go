@@ -26,6 +26,8 @@ type Set struct {
 	Cut, Tokens int64
 	// UnusedMask names a column that masks tokens for other trainers, if an example has one and no labels.
 	UnusedMask string
+	// Padded is set if an attention mask is known to have a 0.
+	Padded bool
 
 	vocab   int64
 	seq     int
@@ -117,7 +119,7 @@ func (s *Set) join(parts []*part) {
 	}
 	s.lengths = make([]int32, 0, count)
 	for _, p := range parts {
-		s.UnusedMask = cmp.Or(s.UnusedMask, p.UnusedMask)
+		s.UnusedMask, s.Padded = cmp.Or(s.UnusedMask, p.UnusedMask), s.Padded || p.Padded
 		if len(p.Lengths) == 0 {
 			continue
 		}

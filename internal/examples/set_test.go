@@ -77,6 +77,21 @@ func TestEachShuffledEpochHasEveryExampleOnce(t *testing.T) {
 	require.Len(t, slices.Compact(slices.Sorted(slices.Values(first))), len(first))
 }
 
+func TestPaddingIsNoticed(t *testing.T) {
+	type row struct {
+		IDs  []int32 `parquet:"input_ids,list"`
+		Mask []int32 `parquet:"attention_mask,list"`
+	}
+	for last := range int32(2) {
+		table := filepath.Join(t.TempDir(), "a.parquet")
+		require.NoError(t, parquet.WriteFile(table, []row{{[]int32{5, 0}, []int32{1, last}}}))
+		line := fmt.Sprintf(`{"input_ids": [5, 0], "attention_mask": [1, %d]}`, last)
+		for _, path := range []string{table, fileHolding(t, "plain.jsonl", line), fileHolding(t, "tab.jsonl", "\t"+line)} {
+			require.Equal(t, last == 0, open(t, path, 4).Padded, path)
+		}
+	}
+}
+
 func TestABadRowIsNamedByItsLine(t *testing.T) {
 	for line, cause := range map[string]string{
 		`{"input_ids": [1, 1000]}`: "vocabulary", `{"input_ids": [1, 2], "labels": [1, -1]}`: "labels has -1",
