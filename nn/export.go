@@ -3,9 +3,6 @@ package nn
 import (
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
 	"slices"
 
 	"gorgonia.org/tensor"
@@ -164,57 +161,4 @@ func floatsOf(get getter, name string, shape ...int) ([]float32, error) {
 		return nil, fmt.Errorf("%s is %v %v, not float32 %v", name, x.Dtype(), x.Shape(), shape)
 	}
 	return x.Float32s(), nil
-}
-
-// companions are the files beside the weights that serving a model needs. generation_config.json has the tokens that
-// end a generation, which config.json often lacks.
-var companions = []string{
-	"generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tiktoken.model", "tekken.json",
-	"special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json",
-}
-
-// maxCompanionBytes is many times the size of the largest tokenizers.
-const maxCompanionBytes = 1 << 30
-
-func (m *Model) copyCompanions(folder string) error {
-	if m.folder == "" {
-		return nil
-	}
-	for _, name := range companions {
-		if err := copyFile(m.folder, folder, name); err != nil {
-			return fmt.Errorf("the export is written, but without %s: %w", name, err)
-		}
-	}
-	return nil
-}
-
-// copyFile does nothing if there is no such file, or if both folders have the same one.
-func copyFile(from, to, name string) error {
-	path := filepath.Join(from, name)
-	original, err := os.Stat(path)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return nil
-	case err != nil:
-		return err
-	case !original.Mode().IsRegular() || original.Size() > maxCompanionBytes:
-		return fmt.Errorf("%s is not an ordinary file of at most 1 GiB", path)
-	}
-	if present, err := os.Stat(filepath.Join(to, name)); err == nil && os.SameFile(original, present) {
-		return nil
-	}
-	content, err := os.ReadFile(path)
-	if err != nil {
-		return err
-	}
-	return replaceFile(to, name, content)
-}
-
-// replaceFile never writes through a link, which may lead into the Hugging Face cache.
-func replaceFile(folder, name string, content []byte) error {
-	draft := filepath.Join(folder, "."+name+".partial")
-	if err := os.WriteFile(draft, content, 0o644); err != nil {
-		return err
-	}
-	return os.Rename(draft, filepath.Join(folder, name))
 }

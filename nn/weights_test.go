@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/fstest"
 	"weak"
 
 	"github.com/stretchr/testify/require"
@@ -229,6 +230,18 @@ func TestExportLetsGoOfATensorBeforeItAsksForTheNext(t *testing.T) {
 		previous = weak.Make(&values[0])
 		return tensor.New(tensor.WithShape(shapes[name]...), tensor.WithBacking(values)), nil
 	}))
+}
+
+func TestExportCopiesNamedChatTemplates(t *testing.T) {
+	const name = "additional_chat_templates/tool_use.jinja"
+	base, exported := t.TempDir(), t.TempDir()
+	require.NoError(t, os.CopyFS(base, os.DirFS("testdata/llama3-tied")))
+	require.NoError(t, os.CopyFS(base, fstest.MapFS{name: {Data: []byte("{{ tools }}")}}))
+	model := open(t, base)
+	require.NoError(t, model.Export(exported, setup{}.start(t, model, 1, 4).weight))
+	got, err := os.ReadFile(filepath.Join(exported, name))
+	require.NoError(t, err)
+	require.Equal(t, "{{ tools }}", string(got))
 }
 
 func TestExportCopiesTheGenerationConfig(t *testing.T) {

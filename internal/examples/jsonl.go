@@ -89,7 +89,7 @@ func (d *jsonDecoder) decodeAny(line []byte, e *example) error {
 	row, err := d.parser.ParseBytes(line)
 	if err != nil {
 		// encoding/json says more plainly what is wrong.
-		return fmt.Errorf("it is not valid JSON: %.120s", cmp.Or(json.Unmarshal(line, new(json.RawMessage)), err))
+		return fmt.Errorf("it is not valid JSON: %.120w", cmp.Or(json.Unmarshal(line, new(json.RawMessage)), err))
 	}
 	if row.Type() != fastjson.TypeObject {
 		return fmt.Errorf("it is a JSON %v, not an object with %s", row.Type(), idsColumn)
