@@ -1,6 +1,7 @@
 package passes
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
@@ -114,6 +115,7 @@ type valueUse struct {
 func findDrops(g *ir.Graph, c *Config) drops {
 	uses, lastLayered := surveyUses(g)
 	fuses := !c.disables("fuse")
+	derived := derivedValues(g, uses)
 	d := drops{in: make([]modeSet, g.Values), layerOf: slices.Repeat([]int32{outsideLayers}, g.Values)}
 	indexes := map[ir.Layer]int32{ir.NoLayer: outsideLayers}
 	layer, index, matMuls := ir.NoLayer, int32(outsideLayers), 0
@@ -147,7 +149,7 @@ func findDrops(g *ir.Graph, c *Config) drops {
 					d.in[v.ID] = allModes
 				}
 			case uses[v.ID].exact:
-			case fuses && freeToRemake(n, uses):
+			case fuses && (freeToRemake(n, uses) || derived[v.ID]):
 				d.in[v.ID] = allModes
 			case !uses[v.ID].leavesLayer:
 				d.in[v.ID] = modes
@@ -218,4 +220,33 @@ func (m Mode) drops(n *ir.Node, core bool, matMuls int) bool {
 func freeToRemake(n *ir.Node, uses []valueUse) bool {
 	costsMemory := func(v *ir.Value) bool { return v.Base().Node.Op != ir.Const && !uses[v.Base().ID].backward }
 	return n.Op.Scalar != nil && n.Stream == "" && !uses[n.Out[0].ID].unfusable && !slices.ContainsFunc(n.In, costsMemory)
+}
+
+// derivedValues marks, by ID, the steps of elementwise functions of one tensor whose gradients read more bytes than that
+// tensor has. So a clamped activation keeps its input, and not its masks and intermediate results.
+func derivedValues(g *ir.Graph, uses []valueUse) []bool {
+	inputOf, keptBytes := make([]*ir.Value, g.Values), make([]int64, g.Values)
+	for _, n := range g.Nodes {
+		if n.Phase != ir.Forward || n.Op.Scalar == nil || n.Stream != "" {
+			continue
+		}
+		var inputs []*ir.Value
+		for _, v := range n.In {
+			if input := cmp.Or(inputOf[v.ID], v); v.Base().Node.Op != ir.Const && !slices.Contains(inputs, input) {
+				inputs = append(inputs, input)
+			}
+		}
+		out, use := n.Out[0], uses[n.Out[0].ID]
+		if len(inputs) != 1 || use.unfusable || use.exact || inputs[0].Base().Node.Transient || inputs[0].Node.Layer != n.Layer {
+			continue
+		}
+		if inputOf[out.ID] = inputs[0]; use.backward {
+			keptBytes[inputs[0].ID] += out.Bytes()
+		}
+	}
+	derived := make([]bool, g.Values)
+	for id, input := range inputOf {
+		derived[id] = input != nil && keptBytes[input.ID] > input.Base().Bytes()
+	}
+	return derived
 }

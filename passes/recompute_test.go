@@ -37,3 +37,22 @@ func TestRecompute(t *testing.T) {
 		require.Equal(t, want, again, mode)
 	}
 }
+
+func TestAnActivationKeepsItsInputIfThatIsLessThanItsSteps(t *testing.T) {
+	for gradient, want := range map[string]string{"mul %inner %outer": "inner outer", "mul %outer %outer": ""} {
+		g := parse(t, `
+			%x: f32[8, 8] = input name="x"
+			context layer="block"
+			%h = matmul %x %x
+			%inner = tanh %h
+			%outer = exp %inner
+			%y = matmul %outer %x
+			output %y name="y"
+			context layer="block" stage=backward
+			%dx = `+gradient+`
+			output %dx name="dx"
+		`)
+		again := g.apply("recompute").launches(func(n *ir.Node) string { return map[ir.Phase]string{ir.Recompute: g.nameOf(n)}[n.Phase] })
+		require.Equal(t, want, again, gradient)
+	}
+}
