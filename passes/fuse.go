@@ -26,6 +26,7 @@ const (
 //	%y = add %m %skip
 func fuse(g *ir.Graph, _ *Config) {
 	keepGradientsNarrow(g)
+	joinPaddedSums(g)
 	widenResults(g)
 	absorbSums(g)
 	lowRankFirst(g)
@@ -131,11 +132,15 @@ func (c *chain) fused(escapes []bool) *ir.Node {
 	members := slices.SortedFunc(slices.Values(c.members), func(a, b *ir.Node) int { return a.ID - b.ID })
 	n := &ir.Node{Op: ir.Fused, Context: c.last().Context}
 	var inner []*ir.Value // the scalar constants, then the members' results
+	// A node needs an operand, so a chain of scalars keeps its first even if that is a constant.
+	readsTensor := slices.ContainsFunc(members, func(m *ir.Node) bool {
+		return slices.ContainsFunc(m.In, func(v *ir.Value) bool { return len(v.Local) > 0 })
+	})
 	for _, m := range members {
 		for _, v := range m.In {
 			switch {
 			case slices.Contains(members, v.Node) || slices.Contains(n.In, v) || slices.Contains(inner, v):
-			case v.Node.Op == ir.Const && len(v.Local) == 0 && len(n.In) > 0:
+			case v.Node.Op == ir.Const && len(v.Local) == 0 && (readsTensor || len(n.In) > 0):
 				inner = append(inner, v)
 			default:
 				n.In = append(n.In, v)
