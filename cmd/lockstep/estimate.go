@@ -94,9 +94,8 @@ func estimateCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		for _, k := range r.SlowKernels {
-			cmd.PrintErrf("warning: %s runs on the slow kernel %s, which takes %s of the step, because %s\n",
-				k.Op, k.Kernel, percent(k.Seconds, r.StepSeconds), k.Why)
+		for _, warning := range slowKernelWarnings(r.Estimate) {
+			cmd.PrintErrln("warning:", warning)
 		}
 		if overflow != nil {
 			defer cmd.PrintErrln("\nIt does not fit:", overflow)

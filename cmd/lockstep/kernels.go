@@ -33,3 +33,11 @@ func (k *kernelsFlag) Set(name string) error {
 	*k = kernelsFlag(i)
 	return nil
 }
+
+func slowKernelWarnings(e lockstep.Estimate) (warnings []string) {
+	for _, k := range e.SlowKernels {
+		warnings = append(warnings, fmt.Sprintf("%s runs on the slow kernel %s, which takes %s of the step, because %s",
+			k.Op, k.Kernel, percent(k.Seconds, e.StepSeconds), k.Why))
+	}
+	return warnings
+}

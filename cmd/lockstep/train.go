@@ -311,7 +311,11 @@ func (t *training) train(ctx context.Context) (err error) {
 		return failed(err)
 	}
 	defer t.closeSession(session, &err)
-	for _, warning := range session.Warnings() {
+	warnings := session.Warnings()
+	if t.backend == lockstep.CUDA && t.speaks() {
+		warnings = append(warnings, slowKernelWarnings(t.program.Estimate())...)
+	}
+	for _, warning := range warnings {
 		t.say("warning: %s", warning)
 	}
 	feed, err := newFeed(session, t.data, t.job, t.fedRank(), t.rate.Peak, t.decay, t.clip)
