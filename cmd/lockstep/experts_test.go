@@ -43,7 +43,6 @@ func routedSteps(t *testing.T, c *child) (steps []routedStep) {
 
 // overflowGivesOneRanksResult trains on a mesh whose first program holds the first step, and not the second.
 func overflowGivesOneRanksResult(t *testing.T, flags, mesh string, tolerance float64) {
-	t.Parallel()
 	alone, spread := spawn(t, skewedTraining(t, flags)), spawn(t, skewedTraining(t, flags+" --imbalance 1.9 --mesh "+mesh))
 	want, got := routedSteps(t, alone), routedSteps(t, spread)
 	t.Logf("%+v\n%+v", want, got)
@@ -73,7 +72,10 @@ func TestOverflowGivesOneRanksResult(t *testing.T) {
 		"LoRA":     {"--lora 4", "ep=4 --expert-chunks 2 --recompute full", 1e-4},
 		"fp8":      {"--dtype fp8", "ep=4", 2e-2},
 	} {
-		t.Run(name, func(t *testing.T) { overflowGivesOneRanksResult(t, c.flags, c.mesh, c.tolerance) })
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			overflowGivesOneRanksResult(t, c.flags, c.mesh, c.tolerance)
+		})
 	}
 }
 
