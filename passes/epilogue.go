@@ -30,7 +30,7 @@ func widenResults(g *ir.Graph) {
 			continue
 		case source.Op == ir.Cast && source.Phase == ir.Backward && source.In[0].Type.DType == ir.F32:
 			source.Op, source.Attrs = ir.Relabel, nil
-		case source.Op == ir.Fold || source.Op == ir.GroupedOuter || source.Op == ir.MatMul && len(source.Epilogue()) == 0:
+		case source.Op == ir.Fold || (source.Op == ir.GroupedOuter || source.Op == ir.MatMul) && len(source.Epilogue()) == 0:
 			source.Attrs = withF32Result(source.Attrs)
 		default:
 			continue
@@ -89,6 +89,9 @@ func absorb(sum *ir.Node, term, other *ir.Value) bool {
 	kernel := term.Node
 	if kernel.Section != sum.Section || kernel.Stream != sum.Stream || kernel.Out[0] != term || kernel.Epilogue().Has(ir.AddTensor) ||
 		!slices.Equal(term.Local, sum.Out[0].Local) {
+		return false
+	}
+	if kernel.Op == ir.GroupedOuter { // With an addend it could not be merged, so it waits for sumInPlace.
 		return false
 	}
 	step := ir.AddTensor

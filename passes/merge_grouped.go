@@ -1,6 +1,7 @@
 package passes
 
 import (
+	"bytes"
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
@@ -16,7 +17,8 @@ func (m *merger) mergeableGrouped(n *ir.Node, op *ir.Op) bool {
 
 // likeGrouped reports whether n is a product of the same kind as first, over the same runs.
 func (m *merger) likeGrouped(n, first *ir.Node) bool {
-	return m.mergeableGrouped(n, first.Op) && alike(n, first) && n.Attrs == first.Attrs && n.In[2] == first.In[2]
+	return m.mergeableGrouped(n, first.Op) && alike(n, first) && n.In[2] == first.In[2] &&
+		bytes.Equal(n.AppendAttrs(nil), first.AppendAttrs(nil))
 }
 
 func byWeights(a, b *ir.Node) int { return a.In[1].Base().ID - b.In[1].Base().ID }

@@ -6,7 +6,7 @@ import (
 	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
-// sumInPlace has the matmul or scatter that makes a term add it to its sum, so that the term is never
+// sumInPlace has the product or scatter that makes a term add it to its sum, so that the term is never
 // stored. That is how weight gradients are summed over micro-batches:
 //
 //	before                              after
@@ -79,7 +79,7 @@ func additionsOf(g *ir.Graph, made *ir.Value, readers []*ir.Node, users [][]*ir.
 		if whole != made || !slices.Equal(sum.Local, term.Local) {
 			return nil, false
 		}
-		if n.Op == ir.Add && len(readers) == 1 { // fuse has decided on those
+		if n.Op == ir.Add && len(readers) == 1 && made.Node.Op != ir.GroupedOuter { // fuse has decided on those
 			return nil, false
 		}
 		inLoop := func(m *ir.Node) bool { return m.Section < afterLoop(g, n.Section) }

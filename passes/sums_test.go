@@ -55,3 +55,20 @@ func TestAProductJoinsItsSum(t *testing.T) {
 		require.Equal(t, c.want == "p", g.all(ir.MatMul)[0].Accumulates(), about)
 	}
 }
+
+func TestTheExpertsGradientJoinsItsSum(t *testing.T) {
+	g := parse(t, `
+		%dy: f32[6, 8] = input name="dy"
+		%x: f32[6, 4] = input name="x"
+		%ends: i32[2] = input name="ends"
+		%sum: f32[8, 2, 4] = input name="sum"
+		repeat 3 {
+			%p = grouped_outer %dy %x %ends
+			%so_far = accumulate %sum %p
+		}
+		%last = grouped_outer %dy %x %ends
+		%total = add %so_far %last
+		output %total name="total"`).apply("sum-in-place")
+	require.Equal(t, "p last", g.names())
+	require.True(t, g.all(ir.GroupedOuter)[0].Accumulates())
+}

@@ -91,6 +91,8 @@ func epilogueOf(a Attrs) Epilogue {
 		return a.Epilogue
 	case NormGradAttrs:
 		return a.Epilogue
+	case GroupedOuterAttrs:
+		return a.Epilogue
 	}
 	return nil
 }
@@ -107,6 +109,9 @@ func withEpilogue(a Attrs, e Epilogue) Attrs {
 		a.Epilogue = e
 		return a
 	case NormGradAttrs:
+		a.Epilogue = e
+		return a
+	case GroupedOuterAttrs:
 		a.Epilogue = e
 		return a
 	}

@@ -15,7 +15,7 @@ var (
 	// The rows after the last run give zeros. Rows and weights in 8 bits give bf16, and their two scales follow
 	// the ends and any indices. Such weights are never Untransposed.
 	GroupedMatMul = declare("grouped_matmul")
-	// GroupedOuter(dy [r, n], rows [r, k], ends) is [n, groups, k]: dyᵀ·rows over each run.
+	// GroupedOuter(dy [r, n], rows [r, k], ends) is [n, groups, k]: dyᵀ·rows over each run, plus any addend.
 	GroupedOuter = declare("grouped_outer")
 )
 
@@ -45,9 +45,10 @@ type GroupedMatMulAttrs struct {
 // GroupedOuterAttrs are the attributes of GroupedOuter.
 type GroupedOuterAttrs struct {
 	attrs
-	ExpectedRows int64 `text:"size"`
-	EvenRows     int64 `text:"even"`
-	DType        DType `text:"dtype"` // of the result, if it is wider than the operands'
+	ExpectedRows int64    `text:"size"`
+	EvenRows     int64    `text:"even"`
+	DType        DType    `text:"dtype"` // of the result, if it is wider than the operands'
+	Epilogue     Epilogue `text:"addend running"`
 }
 
 // MaxColumnParts bounds the Parts of a GroupedMatMul. Two serve a gated activation.
@@ -84,6 +85,9 @@ func (n *Node) GroupedForm() GroupedForm {
 		}
 	case GroupedOuterAttrs:
 		f.Outer, f.Sum, f.Rows, expected = true, n.Out[0].Type.DType, n.In[0].Local[0], a.ExpectedRows
+		if a.Epilogue.Has(AddTensor) {
+			f.Body = &Region{Steps: []Step{{Op: Add, DType: f.Sum, Args: []int{0, 1}}}, Results: []int{2}}
+		}
 	}
 	if f.Gathered {
 		f.FirstExtra++
@@ -150,7 +154,8 @@ func init() {
 			}
 			return grads
 		}}
-	GroupedOuter.Def = Def{Operands: exactly(3), Attrs: attrsOf[GroupedOuterAttrs](), Flops: groupedFlops, Bytes: groupedBytes,
+	GroupedOuter.Def = Def{Operands: [2]int{3, 4}, Attrs: attrsOf[GroupedOuterAttrs](), Flops: groupedFlops, Bytes: groupedBytes,
+		Overwrites: overwritesAddend,
 		Meta: func(s *Signature) {
 			a, f := s.Attrs.(GroupedOuterAttrs), s.free(2)
 			k, n := f[0], f[1]
@@ -160,6 +165,7 @@ func init() {
 			s.operand(0, rows, n)
 			s.operand(1, rows, k)
 			s.result(s.outputDType(a.DType, s.In[0].DType), n, groups, k)
+			s.epilogue(3)
 		}}
 }
 

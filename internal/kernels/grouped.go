@@ -37,6 +37,12 @@ func newGroupedProduct(in *lir.Instr) groupedProduct {
 	if p.Outer {
 		p.k = p.a.Shape[0]
 	}
+	if addend := in.Node.EpilogueOperand(ir.AddTensor); addend >= 0 {
+		// The epilogue steps from row to row by the groups' stride, which may be anything in a view of one group.
+		p.Instr = new(*in)
+		p.In = append(in.In[:addend:addend], in.In[addend])
+		p.In[addend].Strides = ir.DenseStrides(out.Shape)
+	}
 	if p.Gathered {
 		p.indices = in.In[3]
 	}

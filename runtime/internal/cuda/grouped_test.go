@@ -22,10 +22,13 @@ func (b *tracer) integers(values ...float64) *ir.Value {
 	return b.Apply(ir.Concat, ir.ConcatAttrs{}, parts...)
 }
 
-// groupedProducts are the three that a linear layer needs, with the weights' gradient in both types.
+// groupedProducts are the three that a linear layer needs, with the weights' gradient in both types and added to a sum.
 func groupedProducts(b *tracer, x, dy, w, ends *ir.Value) []*ir.Value {
+	adding := ir.GroupedOuterAttrs{DType: ir.Wide(x.Type.DType), Epilogue: ir.Epilogue{ir.AddTensor}}
+	sum := b.op(ir.Neg, b.input(adding.DType, w.Local...)) // The result takes its place.
 	return []*ir.Value{b.op(ir.GroupedMatMul, x, w, ends), b.Apply(ir.GroupedMatMul, ir.GroupedMatMulAttrs{Untransposed: true}, dy, w, ends),
-		b.Apply(ir.GroupedOuter, ir.GroupedOuterAttrs{DType: ir.Wide(x.Type.DType)}, dy, x, ends), b.op(ir.GroupedOuter, dy, x, ends)}
+		b.Apply(ir.GroupedOuter, ir.GroupedOuterAttrs{DType: ir.Wide(x.Type.DType)}, dy, x, ends), b.op(ir.GroupedOuter, dy, x, ends),
+		b.op(ir.Neg, b.Apply(ir.GroupedOuter, adding, dy, x, ends, sum))}
 }
 
 func traceGrouped(b *tracer, d ir.DType, rows, k, n int64, ends ...float64) {
@@ -116,6 +119,7 @@ func groupedExamples() []example {
 		single(func(b *tracer) { traceGrouped(b, ir.F16, 256, 64, 256, 128, 256) }, "grouped, whole tiles"),
 		single(func(b *tracer) { traceGrouped(b, ir.BF16, 9000, 776, 520, randomRouting(3000, 3, 70, 50).ends...) }, "grouped, many tiles"),
 		single(func(b *tracer) { traceGrouped(b, ir.BF16, 2400, 8, 2184, 2300, 2400) }, "grouped, several stripes"),
+		single(func(b *tracer) { traceGrouped(b, ir.BF16, 300, 72, 136, 290) }, "grouped, one expert"),
 		single(func(b *tracer) { traceGrouped(b, ir.BF16, 3, 8, 8, 0, 0) }, "grouped, all empty"),
 		single(func(b *tracer) { traceGrouped(b, ir.BF16, 50, 16, 24, -4, 30, 10, 99) }, "grouped, ends out of order"),
 		single(func(b *tracer) { traceGrouped(b, ir.BF16, 50, 7, 9, 0, 20, 99) }, "grouped, odd"),

@@ -101,9 +101,14 @@ func groupedMatMul[T float](l *launch, w *workspace) {
 func groupedOuter[T float](l *launch, w *workspace) {
 	out, dy, x := l.out[0], wholeMatrix[T](w, l.in[0]), wholeMatrix[T](w, l.in[1])
 	own := newMatrix[T](w, out.size(0), out.size(2))
-	clear(out.data)
+	if addend := l.EpilogueOperand(ir.AddTensor); addend >= 0 {
+		copy(out.data, l.in[addend].data)
+	} else {
+		clear(out.data)
+	}
 	for group, r := range runs(l, w) {
-		gemm(1, dy.band(r.from, r.count).flip(), x.band(r.from, r.count), 0, own)
+		own.load(out, group*own.columns, out.size(1)*own.columns)
+		gemm(1, dy.band(r.from, r.count).flip(), x.band(r.from, r.count), 1, own)
 		own.store(out, group*own.columns, out.size(1)*own.columns)
 	}
 }

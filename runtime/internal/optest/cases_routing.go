@@ -8,7 +8,7 @@ import (
 )
 
 func routingCases() []Case {
-	return []Case{sortCase(), slotsCase(), permuteCase(), groupedCase(false), groupedCase(true), fusedGroupedCase(),
+	return []Case{sortCase(), slotsCase(), permuteCase(), groupedCase(false), groupedCase(true), fusedGroupedCase(), summedOuterCase(),
 		routeCase(ir.Dispatch, false), routeCase(ir.Dispatch, true), routeCase(ir.Combine, false), routeCase(ir.Combine, true)}
 }
 
@@ -96,6 +96,24 @@ func permuteCase() Case {
 }
 
 // groupedCase has an empty group, and rows that belong to none. Its gradient reaches grouped_outer.
+// summedOuterCase has an empty group, whose sum must stay as it is.
+func summedOuterCase() Case {
+	const rows, k, n = 7, 4, 5
+	groupOf := []int64{0, 0, 2, 2, 2}
+	return Case{Name: "grouped_outer addend", DTypes: floats,
+		operands: []operand{data(rows, n).noGrad(), data(rows, k).noGrad(), data(n, 3, k).noGrad()},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			return one(b.Apply(ir.GroupedOuter, ir.GroupedOuterAttrs{Epilogue: ir.Epilogue{ir.AddTensor}}, x[0], x[1], constant(b, 2, 2, 5), x[2]))
+		},
+		want: func(e env) []tensor {
+			return one(e.x[2].like(func(i []int64) float64 {
+				return e.x[2].at(i...) + sum(int64(len(groupOf)), func(row int64) float64 {
+					return truth(groupOf[row] == i[1]) * e.x[0].at(row, i[0]) * e.x[1].at(row, i[2])
+				})
+			}))
+		}}
+}
+
 func groupedCase(inverse bool) Case {
 	const rows, k, n = 7, 4, 5
 	groupOf, weights := []int64{0, 0, 2, 2, 2}, data(n, 3, k)
