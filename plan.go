@@ -21,7 +21,7 @@ import (
 type Search struct {
 	GPUs int
 	// Step gives the batch, the sequence length and the recipe. The axes that its Mesh lists are held fixed,
-	// and so are MicroBatch, ZeRO and Interleave unless they are 0.
+	// and so are MicroBatch, ZeRO, Interleave and ExpertChunks unless they are 0.
 	Step    nn.Step
 	Options Options
 	// A schedule and a recomputation are held too unless they are the zero ones. These hold even those.
@@ -109,7 +109,8 @@ func (s Search) plan(ctx context.Context, onlyThisSize bool) ([]Choice, error) {
 		defer lock.Unlock()
 		choices[l] = Choice{s.step(l, s.Step.Batch), o.Recompute, e}
 		return plan.Outcome{
-			Layout: l, Seconds: e.StepSeconds, ExposedSeconds: e.ExposedCommSeconds, PeakBytes: e.PeakMemoryBytes, Fits: e.Fits,
+			Layout: l, Seconds: e.StepSeconds, ExposedSeconds: e.ExposedCommSeconds, ExchangeSeconds: e.exposedExchange(),
+			PeakBytes: e.PeakMemoryBytes, Fits: e.Fits,
 		}, nil
 	}
 	outcomes, enough, err := problem.Best(ctx, s.GPUs)
@@ -153,7 +154,7 @@ func (s Search) problem() (*plan.Problem, error) {
 		WeightBytes: width(recipe.DType), GradientBytes: width(recipe.ReduceDType),
 		Target: target, MemoryLimit: min(cmp.Or(o.MemoryLimit, room), room), Disable: o.DisablePasses, Force: o.ForcePasses,
 		Held: plan.Layout{
-			MicroBatch: s.Step.MicroBatch, ZeRO: recipe.ZeRO, Interleave: recipe.Interleave,
+			MicroBatch: s.Step.MicroBatch, ZeRO: recipe.ZeRO, Interleave: recipe.Interleave, ExpertChunks: recipe.ExpertChunks,
 			Schedule: pipeline.Schedule(recipe.Schedule), Recompute: recomputeModes[o.Recompute], Auto: o.Recompute == RecomputeAuto,
 		},
 		HoldSchedule: s.HoldSchedule || recipe.Schedule != 0, HoldRecompute: s.HoldRecompute || o.Recompute != RecomputeAuto,
@@ -161,6 +162,9 @@ func (s Search) problem() (*plan.Problem, error) {
 	}
 	if recipe.FP8 { // Nearly all the weights are the layers', which travel in 8 bits.
 		p.WeightBytes = 1
+	}
+	if recipe.CapacityFactor != 0 { // Chunks would have no effect.
+		p.Held.ExpertChunks = 1
 	}
 	if p.Progress == nil {
 		p.Progress = func(string) {}
@@ -195,6 +199,7 @@ func (s Search) step(l plan.Layout, batch int) nn.Step {
 	step := s.Step
 	step.Mesh, step.Batch, step.MicroBatch = nil, batch, l.MicroBatch
 	step.Recipe.ZeRO, step.Recipe.Schedule, step.Recipe.Interleave = l.ZeRO, graph.Schedule(l.Schedule), l.Interleave
+	step.Recipe.ExpertChunks = l.ExpertChunks
 	for axis, size := range l.Mesh {
 		if size > 1 {
 			step.Mesh = append(step.Mesh, graph.Axis{Name: plan.Axes[axis], Size: size})

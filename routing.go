@@ -34,3 +34,13 @@ func (p *Program) routingAssumptions() []string {
 	}
 	return []string{assumes}
 }
+
+// exposedExchange is the seconds for which the slowest rank waits for the experts' tokens.
+func (e Estimate) exposedExchange() (seconds float64) {
+	for _, x := range e.Exposed {
+		if x.Op == ir.AllToAll.Name && x.Axis == "ep" {
+			seconds += x.Seconds
+		}
+	}
+	return seconds
+}

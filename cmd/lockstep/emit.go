@@ -36,6 +36,10 @@ func emitFor(name, model string, search *lockstep.Search) (*emitter, error) {
 	if held != lockstep.RecomputeAuto && !slices.Contains(framework.Recomputes, held) {
 		return nil, fmt.Errorf("%s has nothing like --recompute %s", framework.Name, wordFor(held, recomputes))
 	}
+	if search.Step.Recipe.ExpertChunks > 1 {
+		return nil, fmt.Errorf("%s has nothing like --expert-chunks", framework.Name)
+	}
+	search.Step.Recipe.ExpertChunks = 1
 	opened, err := nn.OpenShapes(model)
 	if err != nil {
 		return nil, err

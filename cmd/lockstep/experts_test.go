@@ -123,3 +123,19 @@ func TestEstimateNamesAndPricesItsImbalance(t *testing.T) {
 	require.Equal(t, exitBadInput, refused.status)
 	require.Contains(t, refused.stderr, "at least 1")
 }
+
+func TestPlanSendsTokensInChunksWhereThatHidesThem(t *testing.T) {
+	job := " --model " + fileHolding(t, "config.json", `{"model_type": "mixtral", "vocab_size": 256, "hidden_size": 2048,
+		"intermediate_size": 4096, "num_hidden_layers": 1, "num_attention_heads": 16, "num_key_value_heads": 16,
+		"num_local_experts": 2, "num_experts_per_tok": 1}`) + " --batch 8 --seq 4096 --gpus-per-node 1 "
+	best := func(held string) plannedLayout {
+		var layouts []plannedLayout
+		o := invoke(t, "plan --json --gpus 2 --mesh ep=2 --micro-batch 4"+job+held)
+		require.NoError(t, json.Unmarshal([]byte(o.stdout), &layouts), o.stderr)
+		return layouts[0]
+	}
+	chunked, whole := best(""), best("--expert-chunks 1")
+	require.Contains(t, chunked.Flags, "--expert-chunks")
+	require.NotContains(t, whole.Flags, "--expert-chunks")
+	require.Equal(t, chunked.StepSeconds, jsonLines(t, "estimate"+job, chunked.Flags...)[0]["step_seconds"])
+}

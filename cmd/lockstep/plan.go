@@ -37,7 +37,7 @@ func planCommand() *cobra.Command {
 		Use:   "plan",
 		Short: "Rank the layouts of a job that fit on so many GPUs",
 		Long: "Rank the layouts of a job that fit on so many GPUs. It searches the mesh, --micro-batch, --zero, --schedule,\n" +
-			"--interleave and --recompute. Those that you give, and the axes that --mesh names, are held fixed.",
+			"--interleave, --expert-chunks and --recompute. Those that you give, and the axes that --mesh names, are held fixed.",
 		Example: "  lockstep plan --model llama-3.1-70b --batch 512 --seq 8192 --gpus 256",
 		Args:    cobra.NoArgs,
 	}
@@ -126,6 +126,9 @@ func (j *jobFlags) search(cmd *cobra.Command, gpus int) (s lockstep.Search, err 
 	if !given("interleave") {
 		s.Step.Recipe.Interleave = 0
 	}
+	if !given("expert-chunks") {
+		s.Step.Recipe.ExpertChunks = 0
+	}
 	s.Options, err = j.options(lockstep.Hardware{})
 	return s, err
 }
@@ -147,6 +150,9 @@ func flagsOf(c lockstep.Choice) []string {
 	}
 	if c.Step.Mesh.Size("pp") > 1 {
 		flags = append(flags, "--schedule", wordFor(recipe.Schedule, schedules), "--interleave", strconv.Itoa(recipe.Interleave))
+	}
+	if c.Step.Mesh.Size("ep") > 1 && recipe.ExpertChunks > 1 {
+		flags = append(flags, "--expert-chunks", strconv.Itoa(recipe.ExpertChunks))
 	}
 	return append(flags, "--recompute", wordFor(c.Recompute, recomputes))
 }

@@ -26,16 +26,17 @@ const (
 	margin = 1.03
 	// axisPenalty settles near ties for the mesh with fewer axes, whose prediction has less to get wrong.
 	axisPenalty = 0.005
-	// exposedShare is the share of a step spent waiting, past which more recomputation may pay for itself.
+	// exposedShare is the share of a step spent waiting, past which a remedy may pay for itself.
 	exposedShare = 0.05
 )
 
 // An Outcome is a layout compiled whole.
 type Outcome struct {
 	Layout
-	Seconds, ExposedSeconds float64
-	PeakBytes               int64
-	Fits                    bool
+	// ExchangeSeconds is the part of ExposedSeconds that is spent on the experts' tokens.
+	Seconds, ExposedSeconds, ExchangeSeconds float64
+	PeakBytes                                int64
+	Fits                                     bool
 }
 
 // A family is layouts whose predictions err alike.
@@ -92,19 +93,33 @@ func (s *search) runFinals(ctx context.Context, shortlist []*candidate, hurry bo
 	if len(f.tried) > 0 && !f.answered {
 		return nil, s.unsuited()
 	}
-	if len(f.ranked) == 0 || hurry || s.HoldRecompute {
+	if len(f.ranked) == 0 || hurry {
 		return f.ranked, nil
 	}
-	// The least recomputation that fits leaves little memory to overlap with, so a winner that waits much is also
-	// tried with every layer recomputing at least as much as any did.
-	best := f.ranked[0]
-	if highest := f.tried[best.Layout].highest; highest > 0 && best.ExposedSeconds > exposedShare*best.Seconds {
-		leaner := best.Layout
-		leaner.Auto, leaner.Recompute = false, max(s.ladder[highest], passes.Selective)
-		f.start(leaner)
-	}
+	f.startRemedies(f.ranked[0])
 	err := f.finishRound(ctx)
 	return f.ranked, err
+}
+
+// startRemedies starts compiling the variations of a winner that may wait less for communication.
+func (f *finals) startRemedies(best Outcome) {
+	if best.ExposedSeconds <= exposedShare*best.Seconds {
+		return
+	}
+	// The least recomputation that fits leaves little memory to overlap with. So every layer is made to recompute at
+	// least as much as any did.
+	if highest := f.tried[best.Layout].highest; highest > 0 && !f.HoldRecompute {
+		leaner := best.Layout
+		leaner.Auto, leaner.Recompute = false, max(f.ladder[highest], passes.Selective)
+		f.start(leaner)
+	}
+	if best.ExpertChunks == 0 && best.ExchangeSeconds > exposedShare*best.Seconds {
+		chunked := best.Layout
+		chunked.ExpertChunks = 2
+		if f.Allow == nil || f.Allow(chunked) {
+			f.start(chunked)
+		}
+	}
 }
 
 // fillRound starts compiling the next layouts, for as long as they are worth their cost.
@@ -208,6 +223,9 @@ func (l Layout) String() string {
 	}
 	if l.Mesh[pp] > 1 {
 		text += fmt.Sprint(", ", scheduleNames[l.Schedule], " × ", l.Interleave)
+	}
+	if l.Mesh[ep] > 1 && l.ExpertChunks > 1 {
+		text += fmt.Sprint(", tokens in ", l.ExpertChunks, " chunks")
 	}
 	if !l.Auto {
 		text += fmt.Sprint(", recomputation ", l.Recompute)

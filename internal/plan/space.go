@@ -46,6 +46,8 @@ type Layout struct {
 	// Recompute applies to every layer, unless Auto asks for the least that fits.
 	Recompute passes.Mode
 	Auto      bool
+	// ExpertChunks is the parts in which tokens travel over ep. 0 stands for 1, and leaves the search free to try more.
+	ExpertChunks int
 }
 
 // A split is the part of a mesh that divides the work inside a layer: the sizes of ep, cp and tp.
