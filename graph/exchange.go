@@ -71,9 +71,9 @@ func (r router) mixAcross(operands ...Value) Value {
 	x, choices, weights := operands[0], operands[1], operands[2]
 	rows := x.Shape()[0]
 	load := r.workload(rows)
-	to, arrived := r.assignSlots(choices, r.capacityOf(float64(rows)*r.chanceOfVisit(), min(rows, r.mostChoices(rows))), load)
-	weights = r.swap(to.dispatch(weights))
-	return to.combine(r.swap(r.mixHere(r.swap(to.dispatch(x)), arrived, weights, load)))
+	to, picks := r.assignSlots(choices, r.capacityOf(float64(rows)*r.chanceOfVisit(), min(rows, r.mostChoices(rows))), load)
+	arrived := r.send(to.dispatch(x), picks, to.dispatch(weights))
+	return to.combine(r.sendBack(r.mixHere(arrived[0], arrived[1], arrived[2], load)))
 }
 
 // routeAcross is Route for some of a rank's rows, and takes them and their choices. Each choice has a result of its
@@ -82,25 +82,33 @@ func (r router) routeAcross(operands ...Value) Value {
 	x, choices := operands[0], operands[1]
 	rows := x.Shape()[0]
 	load := r.workload(rows)
-	slots, arrived := r.assignSlots(choices.Reshape(-1, 1), r.capacityOf(load.Even/float64(r.ranks), r.mostChoices(rows)), load)
+	slots, picks := r.assignSlots(choices.Reshape(-1, 1), r.capacityOf(load.Even/float64(r.ranks), r.mostChoices(rows)), load)
 	to := placement{slots.places.Reshape(rows, r.k), rowOf(slots.rows, r.k)}
-	results := r.routeHere(r.swap(to.dispatch(x)), arrived, load)
-	return to.separate(r.swap(results.Reshape(results.Shape()[0], -1)), slots.rows)
+	arrived := r.send(to.dispatch(x), picks)
+	results := r.routeHere(arrived[0], arrived[1], load)
+	return to.separate(r.sendBack(results.Reshape(results.Shape()[0], -1)), slots.rows)
 }
 
-// swap sends each rank its block of slots.
-func (r router) swap(slots Value) Value { return slots.AllToAll(Over(r.Axis), 0) }
+// send gives each rank its block of each value. They travel as one, so that a chunk's choices cannot queue behind
+// the next chunk's rows.
+func (r router) send(slots ...Value) []Value {
+	return r.b.wrapAll(r.b.here().AllToAllBucket(r.axis, "takes tokens to their experts", r.b.unwrap(slots...)...))
+}
 
-// assignSlots places rows in blocks of the given capacity. It also returns the choices that arrive from all ranks,
-// among this rank's own experts.
-func (r router) assignSlots(choices Value, block ir.Capacity, load workload) (to placement, arrived Value) {
+func (r router) sendBack(results Value) Value {
+	return r.b.wrap(r.b.here().AllToAllBucket(r.axis, "brings the experts' results back", results.v)[0])
+}
+
+// assignSlots places rows in blocks of the given capacity. It also returns each slot's choices among the experts
+// of the rank that it goes to.
+func (r router) assignSlots(choices Value, block ir.Capacity, load workload) (to placement, picks Value) {
 	g := r.b.here()
 	attrs := ir.AssignSlotsAttrs{Ranks: int64(r.ranks), PerRank: int64(r.Experts / r.ranks), Block: block.Rows, ExpectedRows: load.expected}
 	out := r.b.wrapAll(g.ApplyAll(ir.AssignSlots, attrs, nil, choices.v))
 	if load.watched {
 		g.NoteDemand(block, out[3].v)
 	}
-	return placement{out[0], out[1]}, r.swap(out[2])
+	return placement{out[0], out[1]}, out[2]
 }
 
 // mostChoices is the most choices of so many rows that one rank can send another.

@@ -106,6 +106,19 @@ func (b *Builder) perRankCollective(op *Op, attrs CollectiveAttrs, x *Value) *Va
 	return b.Declare(op, attrs, t, x)
 }
 
+// AllToAllBucket adds one launch of an all-to-all for each value, along dimension 0, which must not be sharded.
+// The reason is for reports, and reads as the rest of "it ...".
+func (b *Builder) AllToAllBucket(axes Axes, why string, values ...*Value) []*Value {
+	sent, types := make([]*Value, len(values)), make([]Type, len(values))
+	for i, x := range values {
+		sent[i] = b.Localize(x, axes)
+		types[i] = sent[i].Type
+	}
+	arrived := b.ApplyAll(AllToAll, CollectiveAttrs{Group: Group{Axes: axes}}, types, sent...)
+	arrived[0].Node.Why = why
+	return arrived
+}
+
 // Exchange sends and receives as one group. What arrives is per-rank data of the given shapes.
 func (b *Builder) Exchange(peers TransferAttrs, sent []*Value, expected []Type) []*Value {
 	op := Exchange

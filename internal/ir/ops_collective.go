@@ -83,8 +83,14 @@ func init() {
 				}
 				meta(s)
 			},
-			Grad: func(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
-				return []*Value{b.collectiveGrad(n, transposed, b.orZeros(dOut[0], n.Out[0]))}
+			Grad: func(b *Builder, n *Node, dOut []*Value, wanted []bool) []*Value {
+				grads := make([]*Value, len(n.In))
+				for i, y := range n.Out {
+					if wanted[i] {
+						grads[i] = b.collectiveGrad(n, i, transposed, b.orZeros(dOut[i], y))
+					}
+				}
+				return grads
 			}}
 	}
 	define(AllReduce, AllReduce, same, "op")
@@ -144,10 +150,10 @@ func exchangeMeta(s *Signature) {
 	s.computed = s.Declared
 }
 
-// collectiveGrad is the gradient of a collective on per-rank data: for sums and copies, the
+// collectiveGrad is the gradient of one operand of a collective on per-rank data: for sums and copies, the
 // transposed collective.
-func (b *Builder) collectiveGrad(n *Node, transposed *Op, dy *Value) *Value {
-	x, a := n.In[0], n.Collective()
+func (b *Builder) collectiveGrad(n *Node, operand int, transposed *Op, dy *Value) *Value {
+	x, a := n.In[operand], n.Collective()
 	call := func(op *Op, r Reducer, v *Value) *Value {
 		attrs := CollectiveAttrs{Group: a.Group, Reducer: r}
 		if op == Broadcast || op == Reduce {
@@ -156,11 +162,14 @@ func (b *Builder) collectiveGrad(n *Node, transposed *Op, dy *Value) *Value {
 		return b.perRankCollective(op, attrs, v)
 	}
 	dx := call(transposed, Sum, dy)
+	if n.Why != "" && !n.Inserted {
+		dx.Node.Why = "is the gradient of one that " + n.Why
+	}
 	if a.Reducer == Sum {
 		return dx
 	}
 	combine := func(v *Value, r Reducer) *Value { return call(AllReduce, r, v) }
-	y := n.Out[0]
+	y := n.Out[operand]
 	if n.Op != AllReduce {
 		y = call(transposed, Sum, y)
 	}
