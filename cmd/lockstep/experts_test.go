@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"os"
 	"strings"
 	"testing"
 
@@ -41,26 +42,48 @@ func routedSteps(t *testing.T, c *child) (steps []routedStep) {
 	return steps
 }
 
-// overflowGivesOneRanksResult trains on a mesh whose first program holds the first step, and not the second.
-func overflowGivesOneRanksResult(t *testing.T, flags, mesh string, tolerance float64) {
-	alone, spread := spawn(t, skewedTraining(t, flags)), spawn(t, skewedTraining(t, flags+" --imbalance 1.9 --mesh "+mesh))
+// followsOneRank trains with the flags alone, and with the mesh's flags too.
+func followsOneRank(t *testing.T, flags, mesh string, tolerance float64) (got []routedStep, said string) {
+	alone, spread := spawn(t, skewedTraining(t, flags)), spawn(t, skewedTraining(t, flags+" --mesh "+mesh))
 	want, got := routedSteps(t, alone), routedSteps(t, spread)
 	t.Logf("%+v\n%+v", want, got)
 	require.Len(t, got, 4)
 	require.Positive(t, got[3].ValLoss)
-	highest := 1.9
 	for i, step := range got {
 		require.InDelta(t, want[i].Loss, step.Loss, tolerance, "step %d", i)
 		require.InDelta(t, want[i].ValLoss, step.ValLoss, tolerance, "step %d", i)
 		require.InEpsilon(t, want[i].GradNorm, step.GradNorm, 5*tolerance, "step %d", i)
-		if step.Imbalance <= highest {
-			require.Zero(t, step.Redone, "step %d has no more skew than there was room for", i)
-		}
-		highest = max(highest, step.Imbalance)
 	}
+	return got, spread.stderr()
+}
+
+// overflowGivesOneRanksResult trains on a mesh whose first program holds the first step, and not the second.
+func overflowGivesOneRanksResult(t *testing.T, flags, mesh string, tolerance float64) {
+	got, said := followsOneRank(t, flags, mesh+" --imbalance 1.9", tolerance)
 	require.Zero(t, got[0].Redone)
 	require.Positive(t, got[1].Redone)
-	require.Contains(t, spread.stderr(), "so it was redone")
+	require.Contains(t, said, "so it was redone")
+	for i := 2; i < len(got); i++ {
+		if got[i].Imbalance <= got[i-1].Imbalance {
+			require.Zero(t, got[i].Redone, "step %d has no more skew than the one before", i)
+		}
+	}
+}
+
+// allTokensGoToOneRank gives each token one expert, which only the last resort has room for.
+func allTokensGoToOneRank(t *testing.T, flags string, tolerance float64) {
+	config, err := os.ReadFile("testdata/experts.json")
+	require.NoError(t, err)
+	model := fileHolding(t, "config.json", strings.Replace(string(config), `"num_experts_per_tok": 2`, `"num_experts_per_tok": 1`, 1))
+	got, said := followsOneRank(t, flags+" --model "+model, "ep=4 --imbalance 1.1 --micro-batch 1", tolerance)
+	require.Equal(t, 4.0, got[3].Imbalance)
+	require.Zero(t, got[3].Redone)
+	require.Contains(t, said, "which has room for any")
+}
+
+func TestAllTokensGoToOneRank(t *testing.T) {
+	t.Parallel()
+	allTokensGoToOneRank(t, "", 1e-4)
 }
 
 func TestOverflowGivesOneRanksResult(t *testing.T) {
@@ -88,6 +111,7 @@ func TestGPUOverflowGivesOneRanksResult(t *testing.T) {
 	t.Run("bf16", func(t *testing.T) {
 		overflowGivesOneRanksResult(t, shared+"--dtype bf16", "ep=4 --expert-chunks 2", 2e-2)
 	})
+	t.Run("last resort", func(t *testing.T) { allTokensGoToOneRank(t, shared, 1e-4) })
 	t.Run("fp8", func(t *testing.T) { overflowGivesOneRanksResult(t, shared+"--dtype fp8", "ep=4", 2e-2) })
 }
 
