@@ -119,6 +119,9 @@ func TestRefusals(t *testing.T) {
 		{llama("") + strings.Repeat(" ", hfconfig.MaxFileBytes), "too large"},
 		{sample("mamba", ""), `"mamba" is not supported; supported: deepseek_v3, gemma2,`},
 		{sample("mamba", ""), "lockstep capture"},
+		{sample("gemma3n", ""), "and the text models of gemma3,"},
+		{sample("deepseek_v3", `"qk_rope_head_dim":7`), "qk_rope_head_dim is 7; it must be even"},
+		{sample("minimax_m2", `"rotary_dim":10`), "rotary_dim is 10; it must be even, and at most head_dim"},
 		{`{"model_type":"gemma3"}`, "text_config is missing"},
 		{`{"model_type":"gemma3","text_config":{}}`, "text_config.hidden_size is missing"},
 		{without(llama(""), `"hidden_size":64`), "hidden_size is missing"},
@@ -187,6 +190,29 @@ func TestMiniMaxTurnsItsRotaryDimAndTellsTransformers(t *testing.T) {
 	c := parse(t, sample("minimax_m2", `"rotary_dim":4,"num_local_experts":2,"num_experts_per_tok":1`))
 	require.EqualValues(t, 4, c.Rope.Size)
 	require.Contains(t, c.Export, `"partial_rotary_factor": 0.5`)
+}
+
+func TestGemma3ScalesRopeUnderTheOldKeyAndTellsTransformers(t *testing.T) {
+	c := parse(t, sample("gemma3_text", `"rope_scaling":{"type":"linear","factor":4}`))
+	require.Equal(t, hfconfig.RopeLinear, c.Rope.Kind)
+	require.Len(t, c.Notes, 1)
+	require.Contains(t, c.Export, `"rope_type": "linear"`)
+	require.Empty(t, parse(t, c.Export).Notes)
+}
+
+func TestLatentAttentionScalesItsScoresUnderAnyRopeScaling(t *testing.T) {
+	const latent = `"num_key_value_heads":8,"kv_lora_rank":8,"qk_rope_head_dim":2,"qk_nope_head_dim":4,"v_head_dim":4,` +
+		`"n_routed_experts":16,"num_experts_per_tok":2,"moe_intermediate_size":8,`
+	// 1.2965 is the square of transformers' yarn_get_mscale(4, 1).
+	for kind, want := range map[string]float64{"default": 0, "linear": 1.2965, "yarn": 1.2965, "longrope": 1.2965} {
+		scaling := `"rope_scaling":{"rope_type":"` + kind + `","factor":4,"mscale_all_dim":1,"short_factor":[1],"long_factor":[2]}`
+		require.InDelta(t, want, parse(t, sample("deepseek_v3", latent+scaling)).Rope.ScoreFactor, 1e-4, kind)
+	}
+}
+
+func TestLlama4sTextModelTiesItsOwnHead(t *testing.T) {
+	text := sample("llama4_text", `"tie_word_embeddings":true,"num_local_experts":2,"num_experts_per_tok":1,"intermediate_size_mlp":8`)
+	require.True(t, parse(t, `{"model_type":"llama4","tie_word_embeddings":false,"text_config":`+text+"}").Tied)
 }
 
 func TestReadDecodesAndNamesTheFile(t *testing.T) {

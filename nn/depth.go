@@ -23,7 +23,7 @@ func (m *Model) TraceLayers(s Step, layers int) (*graph.Job, error) {
 		if err != nil {
 			return nil, err
 		}
-		cut.tuning = m.tuning.resolve(tensors, m.config.Tied)
+		cut.tuning = m.tuning.resolve(tensors, m)
 	}
 	return cut.Trace(s)
 }

@@ -49,6 +49,8 @@ type blueprint struct {
 	predictionLayers int64
 	// multimodal says that the files may hold a larger model, of which this is the text model.
 	multimodal bool
+	// nested says that transformers opens those files only as the larger model, whose names an adapter must have.
+	nested bool
 	// renamed, unless nil, turns the published names of tensors into those that transformers 5 uses in memory.
 	// Files may have either.
 	renamed *strings.Replacer
@@ -60,13 +62,13 @@ func modelOf(f hfconfig.Fields) (*Model, error) {
 	if multimodal {
 		f = text.fields(f)
 	}
-	family, err := hfconfig.Family(f, families)
+	family, err := hfconfig.Family(f, families, textModels)
 	if err != nil {
 		return nil, err
 	}
 	f.RequireStock(family.class)
 	config, blueprint := family.read(f)
-	blueprint.multimodal = multimodal
+	blueprint.multimodal, blueprint.nested = multimodal, multimodal && !text.whole
 	config, err = f.Complete(config, family.class)
 	if err != nil {
 		return nil, err

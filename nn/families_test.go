@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"gorgonia.org/tensor"
 
 	"github.com/lockstep-ml/lockstep"
 	"github.com/lockstep-ml/lockstep/graph"
@@ -84,6 +85,50 @@ func TestAMultimodalFolderGivesItsTextWeights(t *testing.T) {
 	require.NoError(t, err)
 	defer weights.Close()
 	require.Equal(t, []string{"model.visual.proj.weight"}, weights.Unused())
+}
+
+func TestKimiK25LoadsAsTransformersSavesIt(t *testing.T) {
+	const source = "testdata/deepseek-v3"
+	tensors := tensorsIn(t, source)
+	require.Equal(t, loaded(t, saveSharded(t, source, tensors)),
+		loaded(t, multimodalFolder(t, "kimi_k25", source, "model.layers.", "language_model.model.blocks.", tensors)))
+}
+
+func TestAnEmptyStoredTensorNeedsNoPlace(t *testing.T) {
+	const source = "testdata/qwen3-moe"
+	tensors := tensorsIn(t, source)
+	want := loaded(t, saveSharded(t, source, tensors))
+	tensors["model.layers.0.mlp.shared_experts.up_proj.weight"] = stored{shape: []int64{0, 8}}
+	require.Equal(t, want, loaded(t, saveSharded(t, source, tensors)))
+}
+
+func TestAnAdapterHasTheNamesOfTheMultimodalModel(t *testing.T) {
+	const gemma, layer = "testdata/gemma3", "model.language_model.layers.0.self_attn.q_proj"
+	base := open(t, multimodalFolder(t, "gemma3", gemma, "", "language_model.", tensorsIn(t, gemma)))
+	model, err := base.Tuned(nn.Tuning{LoRA: &nn.LoRA{Rank: 2, Targets: []string{"model.layers.0.self_attn.q_proj"}}})
+	require.NoError(t, err)
+	weights, err := base.OpenWeights()
+	require.NoError(t, err)
+	defer weights.Close()
+	shape, folder := tensorsIn(t, gemma)["model.layers.0.self_attn.q_proj.weight"].shape, t.TempDir()
+	require.NoError(t, nn.Exporter{Model: model, Base: weights}.Write(folder, func(name string) (*tensor.Dense, error) {
+		if strings.Contains(name, "lora_A") {
+			return tensor.New(tensor.Of(tensor.Float32), tensor.WithShape(2, int(shape[1]))), nil
+		}
+		return tensor.New(tensor.Of(tensor.Float32), tensor.WithShape(int(shape[0]), 2)), nil
+	}))
+	file, err := os.ReadFile(filepath.Join(folder, "adapter_model.safetensors"))
+	require.NoError(t, err)
+	require.Contains(t, string(file), `"base_model.model.`+layer+`.lora_A.weight"`)
+
+	lora, err := nn.ReadLoRA(folder)
+	require.NoError(t, err)
+	require.Equal(t, []string{layer}, lora.Targets)
+	model, err = base.Tuned(nn.Tuning{LoRA: lora})
+	require.NoError(t, err)
+	adapter, err := model.OpenAdapter(folder)
+	require.NoError(t, err)
+	require.NoError(t, adapter.Close())
 }
 
 func TestQwen3VLStacksItsExperts(t *testing.T) {

@@ -14,7 +14,11 @@ func readDeepSeekV3(f hfconfig.Fields) (hfconfig.Config, blueprint) {
 	// Kimi K2 is this model under a name that transformers does not know.
 	f.Set("model_type", "deepseek_v3")
 	// To transformers, head_dim is the part of a head that turns.
-	f.Set("head_dim", f.Size("qk_rope_head_dim", hfconfig.MaxSize))
+	rotarySize := f.Size("qk_rope_head_dim", hfconfig.MaxSize)
+	if rotarySize%2 != 0 {
+		f.Reject("qk_rope_head_dim", "even")
+	}
+	f.Set("head_dim", rotarySize)
 	c := hfconfig.ReadRotaryDecoder(f, hfconfig.Defaults{Positions: 4096, KVHeads: 128})
 	if c.KVHeads != c.Heads {
 		f.Reject("num_key_value_heads", "num_attention_heads, since latent attention makes a key for each head")
@@ -49,6 +53,9 @@ func readDeepSeekV3(f hfconfig.Fields) (hfconfig.Config, blueprint) {
 		return b.preNorm(attention, experts.declare(b))
 	})
 	model.traits = []string{experts.String(), fmt.Sprint("interleaved rope ", outside.interleavedRope)}
+	if c.Rope.Kind != hfconfig.RopeYaRN && c.Rope.ScoreFactor > 1 { // YaRN's own words have it.
+		model.traits = append(model.traits, fmt.Sprintf("score factor %.6g", c.Rope.ScoreFactor))
+	}
 	model.predictionLayers = f.Integer("num_nextn_predict_layers", 1, 0, hfconfig.MaxLayers)
 	return c, model
 }

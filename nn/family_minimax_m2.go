@@ -9,6 +9,9 @@ func readMiniMaxM2(f hfconfig.Fields) (hfconfig.Config, blueprint) {
 	defaults := hfconfig.Defaults{Positions: 196608, KVHeads: 8, HeadSize: 128, RopeTheta: 5e6, RotaryShare: 1}
 	c := hfconfig.ReadRotaryDecoder(f, defaults)
 	if size := f.SizeOrNull("rotary_dim"); size > 0 && size != c.Rope.Size && f.Absent("partial_rotary_factor") {
+		if size%2 != 0 || size > c.HeadSize {
+			f.Reject("rotary_dim", "even, and at most head_dim")
+		}
 		// The published weights were trained with rotary_dim. The export names it in a way that transformers reads.
 		f.Set("partial_rotary_factor", float64(size)/float64(c.HeadSize))
 		c = hfconfig.ReadRotaryDecoder(f, defaults)

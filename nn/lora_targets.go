@@ -35,8 +35,10 @@ type site struct {
 	kind siteKind
 	// name is that of the module, or of a stack's parameter, and oldName what transformers 4 called it.
 	name, oldName string
-	parts         []paramShape
-	storage       // of the weights
+	// nested says that PEFT finds the site inside a multimodal model; see nestedName.
+	nested  bool
+	parts   []paramShape
+	storage // of the weights
 }
 
 // parameter is the name by which PEFT's target_parameters knows the site.
@@ -45,6 +47,16 @@ func (s site) parameter() string {
 		return s.name
 	}
 	return s.name + ".weight"
+}
+
+// spellings lists the names by which an adapter's config may know the site, if the text model has the given ones.
+func (s site) spellings(names ...string) []string {
+	if s.nested {
+		for _, name := range names {
+			names = append(names, nestedName(name))
+		}
+	}
+	return names
 }
 
 // isModule reports whether the site is a linear layer in transformers 5.
@@ -112,7 +124,8 @@ func (r *tuning) adapt(tensors []fileTensor, tied bool) {
 	r.adapters = map[string]adapter{}
 	sites := sitesOf(tensors, tied)
 	r.expertNames = map[string]bool{}
-	for _, s := range sites {
+	for i, s := range sites {
+		sites[i].nested = r.nested
 		if s.kind == expertsSite {
 			r.expertNames[s.shortName()] = true
 		}
@@ -120,6 +133,11 @@ func (r *tuning) adapt(tensors []fileTensor, tied bool) {
 	r.sites = slices.DeleteFunc(slices.Clone(sites), func(s site) bool { return !r.LoRA.adapts(s) })
 	for _, s := range r.sites {
 		r.adaptSite(s)
+	}
+	if r.nested {
+		for i, t := range r.adapterTensors {
+			r.adapterTensors[i].Name = peftPrefix + nestedName(strings.TrimPrefix(t.Name, peftPrefix))
+		}
 	}
 	for _, target := range r.LoRA.Targets {
 		if r.LoRA.stored == nil && !slices.ContainsFunc(sites, func(s site) bool { return s.names(target) }) {

@@ -219,6 +219,8 @@ func (r *tuning) targetsForPEFT() (c adapterConfig, err error) {
 			name := target
 			if target == allLinear {
 				name = s.shortName()
+			} else if r.nested {
+				name = nestedName(target)
 			}
 			// From 0.19 on, PEFT hands the experts any module's target that ends like one of their matrices, and so
 			// leaves out dense layers and shared experts. It takes a parameter's as it is, but only without dropout.

@@ -59,8 +59,10 @@ func (s *storedLoRA) readModules() (err error) {
 }
 
 func (s *storedLoRA) adapts(at site) bool {
-	byParameter := slices.ContainsFunc(s.config.Parameters, func(target string) bool { return endsIn(at.parameter(), target) })
-	byModule := s.picks(at.name) || s.picks(at.oldName)
+	byParameter := slices.ContainsFunc(s.config.Parameters, func(target string) bool {
+		return slices.ContainsFunc(at.spellings(at.parameter()), func(name string) bool { return endsIn(name, target) })
+	})
+	byModule := slices.ContainsFunc(at.spellings(at.name, at.oldName), s.picks)
 	everyLinear := slices.Contains(s.modules, allLinear)
 	switch at.kind {
 	case stackSite:
@@ -116,7 +118,7 @@ func overridesOf(values map[string]float64, valid func(float64) bool) (all overr
 
 func (all overrides) at(s site, otherwise float64) float64 {
 	for _, o := range all {
-		if slices.ContainsFunc([]string{s.name, s.oldName, s.parameter()}, o.pattern.MatchString) {
+		if slices.ContainsFunc(s.spellings(s.name, s.oldName, s.parameter()), o.pattern.MatchString) {
 			return o.value
 		}
 	}

@@ -64,7 +64,7 @@ var wrappers = regexp.MustCompile(`^(module\.|_orig_mod\.)+|\b(_orig_mod|_checkp
 
 // plainName is a stored tensor's name in the bare text model.
 func plainName(name string) string {
-	return textPrefix.ReplaceAllString(wrappers.ReplaceAllString(name, ""), "$1")
+	return textPrefix.ReplaceAllString(kimiLayers.Replace(wrappers.ReplaceAllString(name, "")), "$1")
 }
 
 // match finds each tensor's source, and refuses weights that the model would not take whole.
@@ -86,7 +86,8 @@ func (w *Weights) match(m *Model) error {
 		}
 	}
 	for _, name := range w.files.Names() {
-		if used[name] || ignorable.MatchString(name) {
+		// A model with no shared experts is saved with empty matrices for them.
+		if shape, _ := w.files.Shape(name); used[name] || ignorable.MatchString(name) || slices.Contains(shape, 0) {
 			continue
 		} else if m.leavesOut(name) {
 			w.unused = append(w.unused, name)

@@ -27,6 +27,7 @@ type tuning struct {
 	expertNames            map[string]bool    // what transformers 4 called an expert's matrices
 	adapterTensors         []fileTensor
 	trained                int64
+	nested                 bool // as in the blueprint
 	// faults are what is wrong with the Tuning for this model. A model that is cut for planning overlooks them.
 	faults []error
 }
@@ -49,15 +50,16 @@ func (m *Model) Tuned(t Tuning) (*Model, error) {
 	if err != nil {
 		return nil, err
 	}
-	tuned.tuning = t.resolve(tensors, m.config.Tied)
+	tuned.tuning = t.resolve(tensors, m)
 	if faults := tuned.tuning.faults; len(faults) > 0 {
 		return nil, faults[0]
 	}
 	return &tuned, nil
 }
 
-func (t Tuning) resolve(tensors []fileTensor, tied bool) *tuning {
-	r := &tuning{Tuning: t, frozen: map[string]bool{}, frozenAdapters: map[string]bool{}}
+func (t Tuning) resolve(tensors []fileTensor, m *Model) *tuning {
+	tied := m.config.Tied
+	r := &tuning{Tuning: t, nested: m.blueprint.nested, frozen: map[string]bool{}, frozenAdapters: map[string]bool{}}
 	if t.LoRA == nil {
 		r.freezeMatches(tensors, tied, r.frozen)
 	} else {

@@ -48,13 +48,14 @@ func Parse(data []byte) (Fields, error) {
 	return Fields{members: members, spelled: object{}, findings: new(findings)}, err
 }
 
-// Family returns the row of families for the config's model_type.
-func Family[Row any](f Fields, families map[string]Row) (Row, error) {
+// Family returns the row of families for the config's model_type. A refusal lists the multimodal types too.
+func Family[Row, Text any](f Fields, families map[string]Row, multimodal map[string]Text) (Row, error) {
 	row, known := families[f.ModelType()]
+	supported := keyList(families) + ", and the text models of " + keyList(multimodal)
 	if !f.Has("model_type") {
-		f.Fail(fmt.Errorf("the required key model_type is missing; supported: %s", keyList(families)))
+		f.Fail(fmt.Errorf("the required key model_type is missing; supported: %s", supported))
 	} else if !known {
-		f.Unsupported("model_type", keyList(families)+". To price any other model, record its PyTorch job with `lockstep capture`")
+		f.Unsupported("model_type", supported+". To price any other model, record its PyTorch job with `lockstep capture`")
 	}
 	return row, f.err
 }
@@ -65,8 +66,8 @@ const quantization = "quantization_config"
 func (f Fields) ModelType() string { return f.Text("model_type", "") }
 
 // TextModel is the config of a multimodal model's text model, taken for the given model_type. It gets those
-// of the outer keys that bear on it.
-func (f Fields) TextModel(modelType string) Fields {
+// of the outer keys that bear on it. A text model that is not whole leaves its head, and the tying of it, to the outer one.
+func (f Fields) TextModel(modelType string, whole bool) Fields {
 	f.require("text_config")
 	text := f.nested("text_config")
 	text.members = merged(text.members, nil)
@@ -75,7 +76,7 @@ func (f Fields) TextModel(modelType string) Fields {
 			text.members[key] = f.members[key]
 		}
 	}
-	if key := "tie_word_embeddings"; f.Has(key) {
+	if key := "tie_word_embeddings"; f.Has(key) && !whole {
 		text.members[key] = f.members[key]
 	}
 	delete(text.members, "architectures")

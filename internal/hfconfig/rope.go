@@ -70,6 +70,11 @@ func ReadRopeByLayerType(f Fields, c Config, fullTheta, slidingTheta float64) (f
 	sets := f.nested("rope_parameters")
 	fullSet, scaling := sets.nested(fullLayer), f.nested("rope_scaling")
 	if len(scaling.members) > 0 {
+		if f.Absent("rope_parameters") && scaling.Absent("rope_type") && scaling.Has("type") {
+			scaling.members["rope_type"] = scaling.members["type"]
+			f.members["rope_scaling"] = scaling.members.format()
+			f.Note("rope_scaling is applied, as in transformers 4; transformers 5 ignores it without the key rope_type, which an export adds")
+		}
 		fullSet.members, fullSet.prefix = merged(fullSet.members, scaling.members), scaling.prefix
 	}
 	return readRopeSet(f, fullSet, c, Defaults{RopeTheta: f.positive("rope_theta", fullTheta)}),
@@ -111,6 +116,10 @@ func readRopeSet(f, rope Fields, c Config, defaults Defaults) Rope {
 		r.readLong(rope, c.Positions)
 	default:
 		rope.Inexact(kindKey, "default, linear, llama3, yarn, longrope")
+	}
+	if weight := rope.NonNegative("mscale_all_dim", 0); r.Kind == RopeYaRN || r.Kind != RopeNone && weight > 0 {
+		temperature := r.YaRNMagnitude(weight)
+		r.ScoreFactor = temperature * temperature
 	}
 	return r
 }
@@ -161,7 +170,7 @@ func (r *Rope) readYaRN(rope Fields, positions int64) {
 	if own > 0 && all > 0 {
 		magnitude = temperature(own) / temperature(all)
 	}
-	r.Magnitude, r.ScoreFactor = rope.positive("attention_factor", magnitude), temperature(all)*temperature(all)
+	r.Magnitude = rope.positive("attention_factor", magnitude)
 }
 
 // YaRNMagnitude is the usual magnitude for Factor, if weight is 1.
