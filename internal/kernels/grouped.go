@@ -72,21 +72,15 @@ func (p groupedProduct) scales() []int64 {
 	return addresses(p.In[p.FirstScale:p.FirstExtra])
 }
 
-func hopperGroupedRefuses(n *ir.Node) string {
-	switch {
-	case !n.In[0].Type.DType.IsFloat8():
-		return tiledGroupedRefuses(n)
-	case !n.GroupedForm().Transposed || n.In[0].Local[1]%16 != 0 || n.Out[0].Local[1]%8 != 0:
-		return "in 8 bits, the experts' tensor-core kernel needs weights whose rows are a multiple of 16 long and of 8 in number"
-	}
-	return ""
-}
-
 func tiledGroupedRefuses(n *ir.Node) string {
 	ragged := func(v *ir.Value) bool { return v.Local[len(v.Local)-1]%8 != 0 }
 	switch {
+	case n.In[0].Type.DType.IsFloat8():
+		if !n.GroupedForm().Transposed || n.In[0].Local[1]%16 != 0 || ragged(n.Out[0]) {
+			return "in 8 bits, the experts' tensor-core kernel needs weights whose rows are a multiple of 16 long and of 8 in number"
+		}
 	case !is16Bit(n.In[0]):
-		return "the experts' tensor-core kernel takes only bf16 and f16"
+		return "the experts' tensor-core kernel takes only bf16, f16 and fp8"
 	case ragged(n.In[0]) || ragged(n.In[1]) || ragged(n.Out[0]):
 		return "the experts' tensor-core kernel needs widths that are multiples of 8"
 	}
@@ -116,7 +110,7 @@ func groupedAmpere(in *lir.Instr, _ Target) []Launch {
 	tilesM = ir.CeilDiv(tilesM, ampereStripe) * ampereStripe
 	source := specialize(runsFile+groupedAmpereFile, "%sconstexpr int TILE = %d, STRIPE = %d;", p.head(2), ampereTile, ampereStripe)
 	l := source.launch("grouped", copies*tilesM*ir.CeilDiv(p.n*int64(p.Parts), ampereTile), blockThreads,
-		append(p.arguments(), p.a.Offset, p.b.Offset, tilesM)...)
+		slices.Concat(p.arguments(), addresses(p.In[:2]), p.scales(), []int64{tilesM})...)
 	l.SharedBytes = ampereShared
 	return []Launch{l}
 }

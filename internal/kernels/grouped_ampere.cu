@@ -1,7 +1,8 @@
 // The grouped products of runs.cu on the tensor cores of any GPU since Ampere.
 //
 // Parameters: those of runs.cu, and TILE, the edge of a tile. Tiles are taken in stripes of STRIPE rows,
-// so that the L2 cache serves both operands.
+// so that the L2 cache serves both operands. Factors in 8 bits are contiguous along k, and a pair
+// of their elements moves as one of 16 bits does.
 
 constexpr int DEPTH = 64, STAGES = 3, TILE_BYTES = TILE * DEPTH * 2;
 
@@ -10,7 +11,7 @@ constexpr int DEPTH = 64, STAGES = 3, TILE_BYTES = TILE * DEPTH * 2;
 // share a bank. If PICKS, indices picks its lines. If it has several parts, they take turns at eight rows each.
 template <bool ALONG_K, bool PICKS, int OWN_PARTS> struct Factor {
   static constexpr int CHUNKS = (ALONG_K ? DEPTH : TILE) / 8;
-  const T* from;
+  const u16* from;
   i64 pitch;
   i32 rows, depth; // that exist from there on
   i64 part_rows;
@@ -29,7 +30,7 @@ template <bool ALONG_K, bool PICKS, int OWN_PARTS> struct Factor {
       i64 source_line = ALONG_K ? row : at;
       bool inside = in_part < rows && at < depth;
       if (PICKS && inside) source_line = u32(indices[source_line]), inside = source_line < table_rows;
-      const T* source = inside ? from + source_line * pitch + (ALONG_K ? at : row) : from;
+      const u16* source = inside ? from + source_line * pitch + (ALONG_K ? at : row) : from;
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(tile + place(line, chunk)), "l"(source),
                    "r"(inside ? 16 : 0));
     }
@@ -49,20 +50,24 @@ template <bool ALONG_K, bool PICKS, int OWN_PARTS> struct Factor {
   }
 };
 
-#define MULTIPLY(TYPE)                                                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "       \
+#define MULTIPLY(K, TYPES)                                                                                     \
+  asm("mma.sync.aligned.m16n8k" #K ".row.col.f32." TYPES ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "           \
       "{%8, %9}, {%0, %1, %2, %3};"                                                                            \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(low), "r"(high))
 
 INLINE void multiply(f32 (&c)[4], const u32 (&a)[4], u32 low, u32 high) {
-  if constexpr (same<T, bf16>) MULTIPLY("bf16");
-  else MULTIPLY("f16");
+  if constexpr (same<T, bf16>) MULTIPLY(16, "bf16.bf16");
+  else if constexpr (same<T, f16>) MULTIPLY(16, "f16.f16");
+  else if constexpr (same<T, e5m2>) MULTIPLY(32, "e5m2.e4m3");
+  else if constexpr (same<B, e5m2>) MULTIPLY(32, "e4m3.e5m2");
+  else MULTIPLY(32, "e4m3.e4m3");
 }
 
 // Eight warps, two by four, each hold 64 × 32 of the tile.
 KERNEL(256, 2) grouped(const i32* ends, i64 m, i64 n, i64 k, i64 groups, const i32* indices, u32 table_rows,
-                       EPILOGUE_PARAMETERS const T* as, const T* bs, u32 tiles_m) {
+                       EPILOGUE_PARAMETERS const u16* as, const u16* bs, const f32* a_scale, const f32* b_scale, u32 tiles_m) {
   await_previous_kernel();
+  if (is_float8<T>) k /= 2;
   extern __shared__ __align__(128) char stages[];
   const u32 tiles_n = (PARTS * n + TILE - 1) / TILE, tile = blockIdx.x % (tiles_m * tiles_n);
   const i64 column = tile % (STRIPE * tiles_n) / STRIPE * (TILE / PARTS);
@@ -109,13 +114,14 @@ KERNEL(256, 2) grouped(const i32* ends, i64 m, i64 n, i64 k, i64 groups, const i
       }
     }
   }
+  const f32 scale = is_float8<T> ? *a_scale * *b_scale : 1;
   const Epilogue epilogue{EPILOGUE_ARGUMENTS};
   UNROLLED(i, 8) UNROLLED(j, 4 / PARTS) {
     const int r = top + 8 * i + lane / 4, c = left / PARTS + 8 * j + lane % 4 * 2;
     Pack<Sum, 2> pairs[PARTS];
     UNROLLED(part, PARTS) {
       const f32* four = sums[i / 2][j * PARTS + part];
-      const f32 pair[] = {four[i % 2 * 2], four[i % 2 * 2 + 1]};
+      const f32 pair[] = {four[i % 2 * 2] * scale, four[i % 2 * 2 + 1] * scale};
       pairs[part].fill(pair);
     }
     const i64 result_row = OUTER ? (row + r) * groups + run.group : row + r;

@@ -53,7 +53,7 @@ var all = []Kernel{
 	},
 
 	{
-		Name: "hopper_grouped_matmul", Ops: groupedOps, Generate: groupedHopper, RunsOn: only(Hopper), Refuses: hopperGroupedRefuses,
+		Name: "hopper_grouped_matmul", Ops: groupedOps, Generate: groupedHopper, RunsOn: only(Hopper), Refuses: tiledGroupedRefuses,
 		Writes: MatrixRows, Alignment: packBytes, Workspace: tileCounterWorkspace, Price: Price{Class: HopperGroupedMatMul},
 	},
 	{

@@ -5,6 +5,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -139,10 +140,13 @@ func groupedExamples() []example {
 // On Hopper, this is the only test of the kernel that other GPUs use.
 func TestGroupedKernelOfOlderGPUsMatchesTheHost(t *testing.T) {
 	needGPU(t)
-	for _, e := range groupedExamples() {
+	for _, e := range examples() {
+		if !strings.Contains(e.name, "grouped") {
+			continue
+		}
 		t.Run(e.name, func(t *testing.T) {
 			t.Parallel()
-			plan := loweredFor(t, kernels.Ampere, e.mesh(), e.trace)
+			plan := loweredFor(t, kernels.Ada, e.mesh(), e.trace)
 			matchHost(t, plan, open(t, plan, Options{}))
 		})
 	}
