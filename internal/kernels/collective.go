@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/lockstep-ml/lockstep/internal/element"
+	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 )
 
@@ -18,8 +20,8 @@ var (
 const (
 	standInThreads = 640
 	// standInFills keeps a launch's arguments within the 4 KiB that every driver allows.
-	standInFills = 96
-	fillWords    = 4
+	standInFills = 80
+	fillWords    = 6
 )
 
 // Publish adds one to a 64-bit count on the device, and copies it to host-mapped memory.
@@ -28,7 +30,7 @@ func Publish(count, onHost uintptr) Launch {
 }
 
 // StandIn imitates a collective that takes the given time on that many multiprocessors. It fills each
-// result from an operand of the same dtype, or with zeros if there is none.
+// result from an operand of the same dtype. If there is none, as for a receive, floats get noise and the rest zeros.
 func StandIn(in *lir.Instr, duration time.Duration, multiprocessors int, t Target) []Launch {
 	var fills []int64
 	for i, out := range in.Out {
@@ -38,7 +40,8 @@ func StandIn(in *lir.Instr, duration time.Duration, multiprocessors int, t Targe
 		} else if j := slices.IndexFunc(in.In, func(o lir.Operand) bool { return o.DType == out.DType }); j >= 0 {
 			from = in.In[j].Span()
 		}
-		fills = append(fills, from.Offset, from.Bytes, out.Offset, out.Span().Bytes)
+		fixed, random := noiseBits(out.DType)
+		fills = append(fills, from.Offset, from.Bytes, out.Offset, out.Span().Bytes, fixed, random)
 	}
 
 	source := specialize(standInFile, "constexpr int THREADS = %d, MAX_FILLS = %d;", standInThreads, standInFills)
@@ -52,4 +55,19 @@ func StandIn(in *lir.Instr, duration time.Duration, multiprocessors int, t Targe
 		launches[i].SharedBytes = t.SharedBytes/2 + 1024
 	}
 	return launches
+}
+
+// noiseBits says which bits of a word are set, and which are random, in floats of either sign from 1/8 up to 2. A stage
+// that received zeros would multiply little else, and so draw less power and run faster than it does in training.
+func noiseBits(d ir.DType) (fixed, random int64) {
+	if !d.IsFloat() {
+		return 0, 0
+	}
+	word := func(x float64) int64 {
+		return element.View[int64](element.Encode(d, slices.Repeat([]float64{x}, int(8/d.Size()))))[0]
+	}
+	signs := word(1) ^ word(-1)
+	lowest := int64(uint64(signs) >> (8*d.Size() - 1))
+	// In every format those magnitudes are all the mantissas, under all four values of the exponent's two low bits.
+	return word(0.125), signs | (word(2) - word(0.125) - lowest)
 }

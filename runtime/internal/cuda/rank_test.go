@@ -2,6 +2,8 @@ package cuda
 
 import (
 	"context"
+	"fmt"
+	"math"
 	"os"
 	"slices"
 	"testing"
@@ -11,10 +13,12 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/lockstep-ml/lockstep/cost"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver/drivertest"
+	"github.com/lockstep-ml/lockstep/lower"
 )
 
 func TestMain(m *testing.M) {
@@ -135,6 +139,29 @@ func TestStandInFillsAndLasts(t *testing.T) {
 		assert.GreaterOrEqual(t, timings[0].Duration, duration)
 		x, y := read(t, r, tensorNamed(r.program, "x")), read(t, r, tensorNamed(r.program, "y"))
 		assert.True(t, slices.Equal(slices.Repeat(x, 8), y), "the result repeats the operand")
+	}
+}
+
+func TestStandInReceivesNoise(t *testing.T) {
+	for _, d := range []ir.DType{ir.BF16, ir.F16, ir.F32, ir.I32} {
+		job, err := ir.ParseJob("", fmt.Appendf(nil, `lockstep graph 2
+			mesh pp=2
+			%%y: %v[100001] = recv from=pp-1
+			output %%y name="y"`, d))
+		require.NoError(t, err)
+		program, err := lower.Graph(job.Programs[0], job.TransferGroup(), cost.Target{})
+		require.NoError(t, err)
+		r := open(t, &lir.Plan{Job: job, Programs: []*lir.Program{program}}, Options{Rank: 1, StandIn: taking(0)})
+		require.NoError(t, r.Start(t.Context(), program.Schedule))
+		require.NoError(t, r.Wait(t.Context()))
+		y := read(t, r, tensorNamed(program, "y"))
+		if !d.IsFloat() {
+			assert.Equal(t, make([]float64, len(y)), y)
+			continue
+		}
+		assert.False(t, slices.ContainsFunc(y, func(x float64) bool { return !(math.Abs(x) >= 0.125 && math.Abs(x) < 2) }), d)
+		assert.Less(t, slices.Min(y), -1.9, d)
+		assert.Greater(t, slices.Max(y), 1.9, d)
 	}
 }
 
