@@ -1,9 +1,14 @@
 package plan
 
 import (
+	"slices"
+
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 )
+
+// A trace of attention grows with cp, so the outlines of those wider than this are scaled from a narrower one's.
+const wideContext = 128
 
 // An outline is what a trace of a layer or two, with no pass run on it, tells of a split. It costs far less than a
 // sample, and keeps the samples from being spent on splits that cannot win.
@@ -56,6 +61,10 @@ func (s *search) traceOutline(sizes split) outline {
 			return o
 		}
 	}
+	ways := divisors(l.Mesh[cp])
+	if i, _ := slices.BinarySearch(ways, wideContext); i < len(ways)-1 {
+		return s.widened(sizes, ways[i])
+	}
 	depth := min(shallow, s.Layers)
 	job, err := s.Trace(l, l.Mesh[ep], depth)
 	if err != nil {
@@ -79,6 +88,14 @@ func (s *search) traceOutline(sizes split) outline {
 	o.share = min(max(state/float64(depth)/max(one.layer.state, 1), o.share), 1)
 	// The ends' gradients are among those reduced.
 	o.reduction *= o.share * one.layer.weights / max(o.share*one.layer.weights+one.ends.weights/float64(l.Mesh[tp]*depth), 1)
+	return o
+}
+
+// widened scales the outline of a split with a narrower cp. Every rank still gathers all the keys, but what ep and tp
+// exchange shrinks with its share of the tokens.
+func (s *search) widened(sizes split, narrower int) outline {
+	o, others := s.outline(split{sizes[0], narrower, sizes[2]}), s.outline(split{sizes[0], 1, sizes[2]}).exchange
+	o.exchange = max(o.exchange-others/float64(narrower), 0) + others/float64(sizes[1])
 	return o
 }
 

@@ -40,5 +40,6 @@ func TestOutlineOfAMixture(t *testing.T) {
 	assert.InEpsilon(t, (experts/64+others)/(experts+others), s.outline(split{64, 1, 1}).share, 0.01)
 	inOneNode, acrossNodes := s.outline(split{8, 1, 1}), s.outline(split{8, 4, 1})
 	assert.Greater(t, acrossNodes.exchange, inOneNode.exchange, "a quarter of the tokens, but over the network")
+	assert.InEpsilon(t, s.outline(split{1, 128, 1}).exchange, s.outline(split{1, 2048, 1}).exchange, 1e-9, "the same keys are gathered")
 	assert.Error(t, s.outline(split{7, 1, 2}).refusal)
 }
