@@ -13,12 +13,12 @@ func (m *memory) putNamedFirst() {
 	var given, outputs, rest []*buffer
 	for _, b := range m.buffers {
 		switch {
-		case !b.permanent || b.Node.Op == ir.Const:
-			rest = append(rest, b)
 		case b.Node.Op == ir.Output:
 			outputs = append(outputs, b)
-		default:
+		case b.Node.Op.Class == ir.Leaf && b.Node.Op != ir.Const:
 			given = append(given, b)
+		default:
+			rest = append(rest, b)
 		}
 	}
 	slices.SortFunc(outputs, func(a, b *buffer) int { return cmp.Compare(a.Node.Name(), b.Node.Name()) })

@@ -163,3 +163,10 @@ func TestPlanSendsTokensInChunksWhereThatHidesThem(t *testing.T) {
 	require.NotContains(t, whole.Flags, "--expert-chunks")
 	require.Equal(t, chunked.StepSeconds, jsonLines(t, "estimate"+job, chunked.Flags...)[0]["step_seconds"])
 }
+
+// Frozen weights are rounded to 8 bits once, and each program keeps them in its own part of the arena.
+func TestARoomierProgramRoundsTheFrozenWeightsAgain(t *testing.T) {
+	t.Parallel()
+	_, said := followsOneRank(t, "--dtype fp8 --lora 4 --lora-targets q_proj --batch 16", "fsdp=2,ep=4 --micro-batch 1", 2e-2)
+	require.Contains(t, said, "so it was redone")
+}
