@@ -167,6 +167,9 @@ func TestPlanSendsTokensInChunksWhereThatHidesThem(t *testing.T) {
 // Frozen weights are rounded to 8 bits once, and each program keeps them in its own part of the arena.
 func TestARoomierProgramRoundsTheFrozenWeightsAgain(t *testing.T) {
 	t.Parallel()
-	_, said := followsOneRank(t, "--dtype fp8 --lora 4 --lora-targets q_proj --batch 16", "fsdp=2,ep=4 --micro-batch 1", 2e-2)
-	require.Contains(t, said, "so it was redone")
+	const job = "train --device cpu --data random --steps 1 --dtype fp8 --lora 4 --lora-targets q_proj" + expertsJob + " --batch 32 --seq 8"
+	want, got := jsonLines(t, job)[0], jsonLines(t, job+" --mesh fsdp=2,ep=4 --micro-batch 2")[0]
+	require.Positive(t, got["redone"])
+	require.InEpsilon(t, want["loss"], got["loss"], 1e-3)
+	require.InEpsilon(t, want["grad_norm"], got["grad_norm"], 0.1)
 }
