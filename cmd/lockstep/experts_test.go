@@ -167,7 +167,7 @@ func TestPlanSendsTokensInChunksWhereThatHidesThem(t *testing.T) {
 // Frozen weights are rounded to 8 bits once, and each program keeps them in its own part of the arena.
 func TestARoomierProgramRoundsTheFrozenWeightsAgain(t *testing.T) {
 	t.Parallel()
-	const job = "train --device cpu --data random --steps 1 --dtype fp8 --lora 4 --lora-targets q_proj" + expertsJob + " --batch 32 --seq 8"
+	const job = "train --device cpu --data random --steps 1 --dtype fp8 --lora 4 --lora-targets q_proj" + expertsJob + " --batch 32"
 	want, got := jsonLines(t, job)[0], jsonLines(t, job+" --mesh fsdp=2,ep=4 --micro-batch 2")[0]
 	require.Positive(t, got["redone"])
 	require.InEpsilon(t, want["loss"], got["loss"], 1e-3)
