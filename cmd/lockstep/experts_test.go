@@ -143,6 +143,7 @@ func TestEstimateNamesAndPricesItsImbalance(t *testing.T) {
 	require.Contains(t, assumes, "imbalance is 2:")
 	require.InEpsilon(t, 2/1.25, more/sent, 0.02)
 
+	require.Contains(t, invoke(t, "estimate --mesh ep=4 --imbalance 2 --capacity-factor 1"+expertsJob).stderr, "no effect")
 	refused := invoke(t, "estimate --mesh ep=4 --imbalance 0.5"+expertsJob)
 	require.Equal(t, exitBadInput, refused.status)
 	require.Contains(t, refused.stderr, "at least 1")

@@ -68,6 +68,9 @@ func (j *jobFlags) warnOfIdle(say func(format string, args ...any), mesh graph.M
 			say("warning: --%s has no effect on a mesh without %s", needs[0], needs[1])
 		}
 	}
+	if j.capacityFactor != 0 && (j.imbalance != nn.DefaultImbalance || j.expertChunks > 1) {
+		say("warning: --imbalance and --expert-chunks have no effect with --capacity-factor")
+	}
 }
 
 // warnOfContext allows a sequence past the model's context, since that is how a context is extended.
