@@ -46,7 +46,16 @@ func (g *GPU) kernelSeconds(n *ir.Node, price kernels.Price, slowClock float64) 
 	rate := g.rate(n, price.Class, flops) * cmp.Or(price.Efficiency, 1)
 	spare := n.SpareBytes() / g.MemoryBandwidth
 	arithmetic, memory := slowClock*flops/rate, (traffic-spare)/g.StreamEfficiency
+	if price.Class == kernels.MatMul && isThin(n) {
+		memory = (traffic - spare) / g.ReductionEfficiency
+	}
 	return latency + spare/g.ReductionEfficiency + max(arithmetic, memory) + g.MemoryExposure*min(arithmetic, memory)
+}
+
+// isThin reports whether some edge of a product is under half a tile. Its kernel then measures as a reduction does.
+func isThin(n *ir.Node) bool {
+	left, out := n.In[0].Local, n.Out[0].Local
+	return min(left[len(left)-1], out[len(out)-2], out[len(out)-1]) < matMulTile/2
 }
 
 func usesTensorCores(n *ir.Node, class kernels.Class) bool {
@@ -106,10 +115,15 @@ func (g *GPU) fusedYield(n *ir.Node) float64 {
 		// Nothing hides the first loads and the last epilogue, which take as long as this much of the inner dimension.
 		exposedRamp = 600
 	)
-	rows, inner, columns := n.In[0].Local[0], float64(n.In[0].Local[1]), n.In[1].Local[1]
+	rows, columns := n.In[0].Local[0], n.In[1].Local[1]
+	var inner, worked float64
+	for i := 0; i < n.Attrs.(ir.FusedMatMulAttrs).Factors(); i += 2 {
+		k := n.In[i].Local[1]
+		inner, worked = inner+float64(k), worked+float64(ir.CeilDiv(k, kernels.LoopStep)*kernels.LoopStep)
+	}
 	clusters := int64(max(g.Multiprocessors/kernels.DenseCluster, 1))
 	waves := ir.CeilDiv(ir.CeilDiv(rows, tileRows)*ir.CeilDiv(columns, kernels.LoopTileColumns), clusters)
-	depth := float64(waves)*(inner+g.MatmulRamp/2) + exposedRamp
+	depth := float64(waves)*(worked+g.MatmulRamp/2) + exposedRamp
 	return float64(rows*columns) * inner / (float64(clusters*tileRows*kernels.LoopTileColumns) * depth)
 }
 

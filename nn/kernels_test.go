@@ -2,7 +2,10 @@ package nn_test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
+
+	"github.com/stretchr/testify/require"
 
 	"github.com/lockstep-ml/lockstep"
 	"github.com/lockstep-ml/lockstep/graph"
@@ -42,6 +45,35 @@ func TestPaddingAndFusedProductsKeepTheNumbers(t *testing.T) {
 					s.options.ForcePasses = append(s.options.ForcePasses, "fuse-matmul")
 				}
 				requireFollows(t, plain.start(t, model, batch, seq).train(data, 2), s.start(t, model, batch, seq).train(data, 2), 0.02)
+			})
+		}
+	}
+}
+
+func TestAdaptersInFusedKernelsKeepTheNumbers(t *testing.T) {
+	const batch, seq = 4, 64
+	for name, base := range map[string]*nn.Model{
+		"llama": modelOf(t, smallLlama, config{"hidden_size": 64, "intermediate_size": 64}),
+		"gpt2":  modelOf(t, smallGPT2, config{"n_embd": 64, "n_head": 2, "n_positions": seq}),
+	} {
+		model, err := base.Tuned(nn.Tuning{LoRA: &nn.LoRA{Rank: 8, Alpha: 256}})
+		require.NoError(t, err)
+		data := tokens.Random(int64(model.Vocabulary()), 1)
+		for _, s := range []setup{
+			{}, {mesh: "fsdp=2,tp=2", options: lockstep.Options{Recompute: lockstep.RecomputeFull}}, {mesh: "pp=2", microBatch: 1},
+		} {
+			t.Run(fmt.Sprint(name, " ", s.mesh), func(t *testing.T) {
+				s.recipe = nn.Recipe{DType: graph.BF16}
+				plain := s
+				plain.options.DisablePasses, s.options.ForcePasses = []string{"merge-matmul", "fuse-matmul"}, []string{"fuse-matmul"}
+				program, _ := s.compile(t, model, batch, seq)
+				fused, err := program.After("fuse-matmul")
+				require.NoError(t, err)
+				var text strings.Builder
+				require.NoError(t, fused.WriteText(&text))
+				require.Contains(t, text.String(), "thin_matmul_grad")
+				require.Contains(t, text.String(), "more_pairs")
+				requireFollows(t, plain.start(t, model, batch, seq).train(data, 3), s.start(t, model, batch, seq).train(data, 3), 0.02)
 			})
 		}
 	}

@@ -10,6 +10,10 @@ import (
 // leastSaving is the seconds that a fusion must save to be worth compiling its kernel.
 const leastSaving = 5e-6
 
+// sumDiscount settles near ties in favour of one kernel for a sum of products. Its price counts the idle part of its
+// last wave and the library's does not, and on an H200 such ties measure 1% of a LoRA step in its favour.
+const sumDiscount = 0.96
+
 // fuseMatMuls runs the elementwise work that follows a matmul in the matmul's own kernel, where the GPU has such a
 // kernel and it is priced below the two launches. For example,
 //
@@ -19,10 +23,17 @@ const leastSaving = 5e-6
 // becomes one launch, which also stores the two slices if the backward pass reads them:
 //
 //	%h = fused_matmul %x %w parts=2 body={silu $0; mul $2 $1; return $3}
+//
+// A sum of products with a term of low rank, as LoRA makes, runs in one kernel too.
 func fuseMatMuls(g *ir.Graph, c *Config) {
 	if c.Pricer.GPU.Capability() != kernels.Hopper && !c.forces("fuse-matmul") {
 		return
 	}
+	fuseReaders(g, c)
+	fuseLowRankSums(g, c)
+}
+
+func fuseReaders(g *ir.Graph, c *Config) {
 	users, readBy, changed := g.Users(), readers(g), false
 	edit(g, func(e *editor, n *ir.Node) bool {
 		if !suitsMatMul(n) {
@@ -37,11 +48,18 @@ func fuseMatMuls(g *ir.Graph, c *Config) {
 			if parts == nil || viewedBefore(n, parts, users) {
 				continue
 			}
-			f := newMatMulFusion(product, n, parts, users)
-			if f.readsInPlace() && (c.forces("fuse-matmul") || c.Pricer.Seconds(product)+c.Pricer.Seconds(n)-c.Pricer.Seconds(f.node) > leastSaving) {
-				f.commit(e, n)
-				changed = true
-				break
+			shared := slices.DeleteFunc(slices.Clone(parts), func(part *ir.Value) bool {
+				return !slices.ContainsFunc(users[part.ID], func(m *ir.Node) bool { return m != n })
+			})
+			for _, sum := range [][]*ir.Node{lowRankSum(product, users), {product}} {
+				if sum == nil {
+					continue
+				}
+				if f := newMatMulFusion(sum, n, parts, shared); f.pays(c, append(sum, n)...) {
+					f.commit(e, n)
+					changed = true
+					return true
+				}
 			}
 		}
 		return true
@@ -50,6 +68,39 @@ func fuseMatMuls(g *ir.Graph, c *Config) {
 		dropDead(g)
 		keepSlopes(g)
 	}
+}
+
+// fuseLowRankSums takes the sums that no reader has joined.
+func fuseLowRankSums(g *ir.Graph, c *Config) {
+	if !slices.ContainsFunc(g.Nodes, isLowRank) {
+		return
+	}
+	users, identity := g.Users(), ir.FusedAttrs{Body: &ir.Region{Results: []int{0}}}
+	edit(g, func(e *editor, n *ir.Node) bool {
+		if sum := lowRankSum(n, users); sum != nil && !continues(n, users) {
+			f := newMatMulFusion(sum, &ir.Node{Op: ir.Fused, Attrs: identity, In: n.Out, Out: n.Out}, n.Out, nil)
+			if f.pays(c, sum...) {
+				f.commit(e, n)
+			}
+		}
+		return true
+	})
+	dropDead(g)
+}
+
+// lowRankSum lists the products that end in this one, if the first is of low rank and one kernel can sum them.
+// Other sums are left alone, since their terms may lie far apart.
+func lowRankSum(last *ir.Node, users [][]*ir.Node) []*ir.Node {
+	if !takesBody(last) || addendOf(last) == nil {
+		return nil
+	}
+	terms := termsBefore(last, users)
+	if len(terms) < 2 || len(terms) > ir.MaxPairs || !isLowRank(terms[0]) || slices.ContainsFunc(terms, func(n *ir.Node) bool {
+		return !takesBody(n) || n.In[0].Type.DType != last.In[0].Type.DType
+	}) {
+		return nil
+	}
+	return terms
 }
 
 // suitsMatMul reports whether the node is elementwise work on a matrix, with at most a sum of its rows after it.
@@ -78,12 +129,19 @@ type matMulFusion struct {
 	kept map[*ir.Value]*ir.Value
 }
 
-func newMatMulFusion(product, reader *ir.Node, parts []*ir.Value, users [][]*ir.Node) *matMulFusion {
+// newMatMulFusion takes products of which each is the addend of the next. It stores the shared parts.
+func newMatMulFusion(sum []*ir.Node, reader *ir.Node, parts, shared []*ir.Value) *matMulFusion {
 	f := &matMulFusion{kept: map[*ir.Value]*ir.Value{}}
 	// The body's operands are the bare parts, the parts of the bias and the addend, and the reader's own.
 	inputs := slices.Clone(parts)
-	for _, term := range product.In[2:] {
-		inputs = append(inputs, f.cut(product, term, len(parts))...)
+	var factors []*ir.Value
+	for _, product := range slices.Backward(sum) {
+		factors = append(factors, product.In[:2]...)
+		for _, term := range product.In[2:] {
+			if !slices.Contains(sum, term.Node) {
+				inputs = append(inputs, f.cut(sum[len(sum)-1], term, len(parts))...)
+			}
+		}
 	}
 	terms := len(inputs)
 	for _, v := range reader.In {
@@ -110,10 +168,10 @@ func newMatMulFusion(product, reader *ir.Node, parts []*ir.Value, users [][]*ir.
 	})
 	body.Steps = append(additions, body.Steps...)
 
-	f.node = &ir.Node{Op: ir.FusedMatMul, In: slices.Concat(product.In[:2], inputs[len(parts):]), Out: slices.Clone(reader.Out),
-		Attrs: ir.FusedMatMulAttrs{Body: body, Parts: len(parts), Totals: reader.Op == ir.FusedFold}}
+	f.node = &ir.Node{Op: ir.FusedMatMul, In: slices.Concat(factors, inputs[len(parts):]), Out: slices.Clone(reader.Out),
+		Attrs: ir.FusedMatMulAttrs{Body: body, Parts: len(parts), Totals: reader.Op == ir.FusedFold, MorePairs: len(sum) - 1}}
 	for i, part := range slices.Backward(parts) {
-		if slices.ContainsFunc(users[part.ID], func(m *ir.Node) bool { return m != reader }) {
+		if slices.Contains(shared, part) {
 			f.kept[part] = &ir.Value{Node: reader, ID: part.ID, Type: part.Type, Local: part.Local}
 			f.node.Out, body.Results = slices.Insert(f.node.Out, 0, f.kept[part]), slices.Insert(body.Results, 0, whole[i])
 		}
@@ -135,27 +193,34 @@ func (f *matMulFusion) cut(like *ir.Node, v *ir.Value, count int) []*ir.Value {
 	return pieces
 }
 
+// pays reports whether the node can stand in for these, and is priced below them.
+func (f *matMulFusion) pays(c *Config, replaced ...*ir.Node) bool {
+	if !readsInPlace(f.node) {
+		return false
+	}
+	saving := -c.Pricer.Seconds(f.node)
+	if f.node.Attrs.(ir.FusedMatMulAttrs).MorePairs > 0 {
+		saving *= sumDiscount
+	}
+	for _, n := range replaced {
+		saving += c.Pricer.Seconds(n)
+	}
+	return saving > leastSaving && hasFastKernel(f.node, c) || c.forces("fuse-matmul")
+}
+
+func hasFastKernel(n *ir.Node, c *Config) bool {
+	return !kernels.Select(n, c.Pricer.GPU.Capability()).Fallback
+}
+
 // readsInPlace reports whether the fast kernel takes every operand as it lies.
-func (f *matMulFusion) readsInPlace() bool {
-	for i, v := range f.node.In {
-		strides, offset, ok := viewOf(v)
-		if !ok || offset*v.Type.DType.Size()%16 != 0 || !kernels.CanRead(f.node, i, strides) {
+func readsInPlace(n *ir.Node) bool {
+	for i, v := range n.In {
+		strides, offset, ok := v.InBase()
+		if !ok || offset*v.Type.DType.Size()%16 != 0 || !kernels.CanRead(n, i, strides) {
 			return false
 		}
 	}
 	return true
-}
-
-// viewOf gives where a value lies in its base, if strides can express it.
-func viewOf(v *ir.Value) (strides []int64, offset int64, ok bool) {
-	if v.Node.Op.Class != ir.View {
-		return ir.DenseStrides(v.Local), 0, true
-	}
-	if strides, offset, ok = viewOf(v.Node.In[0]); !ok {
-		return nil, 0, false
-	}
-	strides, further, ok := v.Node.Op.Strides(v.Node, strides)
-	return strides, offset + further, ok
 }
 
 // commit turns the reader into the fused node.

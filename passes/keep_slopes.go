@@ -22,8 +22,9 @@ func keepSlopes(g *ir.Graph) {
 		if reader.Op != ir.FusedMatMul {
 			continue
 		}
-		for i, kept := range reader.In[2:] {
-			if kept.Node.Op == ir.FusedMatMul && len(kept.Local) == 2 && len(users[kept.ID]) == 1 {
+		factors := reader.Attrs.(ir.FusedMatMulAttrs).Factors()
+		for i, kept := range reader.In[factors:] {
+			if kept.Node.Op == ir.FusedMatMul && len(kept.Local) == 2 && len(users[kept.ID]) == 1 && !slices.Contains(reader.In[:factors], kept) {
 				moveSoleStep(reader, i)
 			}
 		}
@@ -32,7 +33,8 @@ func keepSlopes(g *ir.Graph) {
 
 // moveSoleStep hands the one step that reads a further operand, if it reads nothing else, to that operand's maker.
 func moveSoleStep(reader *ir.Node, further int) {
-	attrs, kept := reader.Attrs.(ir.FusedMatMulAttrs), reader.In[2+further]
+	attrs := reader.Attrs.(ir.FusedMatMulAttrs)
+	kept := reader.In[attrs.Factors()+further]
 	operand, steps := attrs.Parts+further, attrs.Body.Steps
 	reads := func(s ir.Step) bool { return slices.Contains(s.Args, operand) }
 	at := slices.IndexFunc(steps, reads)
@@ -62,4 +64,7 @@ func moveSoleStep(reader *ir.Node, further int) {
 }
 
 // firstStep is the number of the first value in a fused matmul's body that is not an operand.
-func firstStep(n *ir.Node) int { return n.Attrs.(ir.FusedMatMulAttrs).Parts + len(n.In) - 2 }
+func firstStep(n *ir.Node) int {
+	attrs := n.Attrs.(ir.FusedMatMulAttrs)
+	return attrs.Parts + len(n.In) - attrs.Factors()
+}

@@ -18,7 +18,12 @@ import (
 //
 // It merges only where that copies nothing large: lowering has weights cast, and gradients written,
 // straight into their concatenations, and the kernels that follow read slices in place.
-func mergeMatMuls(g *ir.Graph, _ *Config) {
+func mergeMatMuls(g *ir.Graph, c *Config) {
+	stackFactors(g)
+	pairThinGradients(g, c)
+}
+
+func stackFactors(g *ir.Graph) {
 	m := &merger{graph: g, users: g.Users(), readBy: readers(g), fromLeaves: madeFromLeaves(g),
 		keys: map[*ir.Node]int{}, stacks: map[*ir.Value]*ir.Value{}}
 	nodes := slices.Clone(g.Nodes)

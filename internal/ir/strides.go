@@ -94,3 +94,15 @@ func Pitch(shape, strides []int64) (int64, bool) {
 	}
 	return tokens[0], tokens[0] > width && tokens[0]%8 == 0 // for 16-byte accesses
 }
+
+// InBase gives where a value lies in its base, if that is dense and strides can express it.
+func (v *Value) InBase() (strides []int64, offset int64, ok bool) {
+	if v.Node.Op.Class != View {
+		return DenseStrides(v.Local), 0, true
+	}
+	if strides, offset, ok = v.Node.In[0].InBase(); !ok {
+		return nil, 0, false
+	}
+	strides, further, ok := v.Node.Op.Strides(v.Node, strides)
+	return strides, offset + further, ok
+}

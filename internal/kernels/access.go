@@ -41,7 +41,10 @@ func (a Access) allows(shape, strides []int64) (ok bool) {
 	return ok
 }
 
-func (k *Kernel) reads(operand int) Access {
+func (k *Kernel) reads(n *ir.Node, operand int) Access {
+	if n.Op == ir.FusedMatMul && operand < n.Attrs.(ir.FusedMatMulAttrs).Factors() {
+		operand %= 2
+	}
 	if operand < len(k.Reads) {
 		return k.Reads[operand]
 	}
@@ -66,7 +69,7 @@ func CanRead(n *ir.Node, operand int, strides []int64) bool {
 		_, _, ok := n.Op.Strides(n, strides)
 		return ok
 	}
-	return allAllow(n, n.In[operand].Local, strides, func(k *Kernel) Access { return k.reads(operand) })
+	return allAllow(n, n.In[operand].Local, strides, func(k *Kernel) Access { return k.reads(n, operand) })
 }
 
 // CanWrite reports whether the kernel behind v can put it in memory with the given strides, and gives the

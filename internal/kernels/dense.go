@@ -26,16 +26,14 @@ const denseYielded = 0.25
 type denseProduct struct {
 	*lir.Instr
 	epilogue epilogue
-	a, b     ir.Matrix
-	m, n, k  int64
+	factors  []lir.Operand
+	m, n     int64
 }
 
 func newDenseProduct(in *lir.Instr) denseProduct {
 	attrs, x, w := in.Node.Attrs.(ir.FusedMatMulAttrs), in.In[0], in.In[1]
-	p := denseProduct{Instr: in, m: x.Shape[0], n: w.Shape[1] / int64(attrs.Parts), k: x.Shape[1],
-		epilogue: epilogue{body: attrs.Body, sum: x.DType, parts: attrs.Parts, in: in.In[2:], out: in.Out}}
-	p.a, _ = ir.AsMatrix(x.Shape, x.Strides)
-	p.b, _ = ir.AsMatrix(w.Shape, w.Strides)
+	p := denseProduct{Instr: in, m: x.Shape[0], n: w.Shape[1] / int64(attrs.Parts), factors: in.In[:attrs.Factors()],
+		epilogue: epilogue{body: attrs.Body, sum: x.DType, parts: attrs.Parts, in: in.In[attrs.Factors():], out: in.Out}}
 	if attrs.Totals {
 		totals := vector(in.Scratch.Offset+counterBytes, ir.Wide(x.DType), p.bands()*p.n)
 		p.epilogue.out, p.epilogue.totals = in.Out[:len(in.Out)-1], &totals
@@ -54,12 +52,13 @@ func denseWorkspace(n *ir.Node) int64 {
 }
 
 func (p denseProduct) head(pack int64) string {
-	return fmt.Sprintf("using T = %v; using B = T; using Sum = %v; constexpr int PARTS = %d;\n%s", p.In[0].DType, p.epilogue.sum, p.epilogue.parts, p.epilogue.source(pack))
+	return fmt.Sprintf("using T = %v; using B = T; using Sum = %v; constexpr int PARTS = %d, PAIRS = %d;\n%s",
+		p.In[0].DType, p.epilogue.sum, p.epilogue.parts, len(p.factors)/2, p.epilogue.source(pack))
 }
 
 // arguments are those that go with head.
 func (p denseProduct) arguments() []int64 {
-	return append([]int64{p.m, p.n, p.k}, p.epilogue.arguments()...)
+	return append([]int64{p.m, p.n}, p.epilogue.arguments()...)
 }
 
 // thenTotals follows the launches with one that adds up the bands' totals, if there are any.
@@ -72,29 +71,57 @@ func (p denseProduct) thenTotals(launches ...Launch) []Launch {
 }
 
 func denseHopperRefuses(n *ir.Node) string {
-	x, w := n.In[0].Local, n.In[1].Local
-	switch {
-	case !is16Bit(n.In[0]):
-		return "the fused matmul's tensor-core kernel takes only bf16 and f16"
-	case x[1]%8 != 0 || w[1]/int64(n.Attrs.(ir.FusedMatMulAttrs).Parts)%8 != 0:
-		return "the fused matmul's tensor-core kernel needs widths that are multiples of 8"
-	case max(slices.Max(x), w[1]) >= 1<<30:
-		return "the fused matmul's tensor-core kernel takes only sizes below 2^30"
+	attrs := n.Attrs.(ir.FusedMatMulAttrs)
+	for pair := range slices.Chunk(n.In[:attrs.Factors()], 2) {
+		x, w := pair[0].Local, pair[1].Local
+		switch {
+		case !is16Bit(pair[0]):
+			return "the fused matmul's tensor-core kernel takes only bf16 and f16"
+		case x[1]%8 != 0 || w[1]/int64(attrs.Parts)%8 != 0:
+			return "the fused matmul's tensor-core kernel needs widths that are multiples of 8"
+		case max(x[0], x[1]*ir.MaxPairs, w[1]) >= 1<<30:
+			return "the fused matmul's tensor-core kernel takes only sizes below 2^30, and inner ones below 2^27"
+		case attrs.MorePairs > 0 && (liesByRows(pair[0]) != liesByRows(n.In[0]) || liesByRows(pair[1]) != liesByRows(n.In[1])):
+			return "the fused matmul's tensor-core kernel needs all pairs of factors transposed alike"
+		}
 	}
 	return ""
+}
+
+func liesByRows(v *ir.Value) bool {
+	strides, _, ok := v.InBase()
+	if !ok || !MatrixLines.allows(v.Local, strides) {
+		return true // It will be copied.
+	}
+	layout, _ := ir.AsMatrix(v.Local, strides)
+	return layout.Column == 1
+}
+
+func layoutOf(o lir.Operand) ir.Matrix {
+	layout, _ := ir.AsMatrix(o.Shape, o.Strides)
+	return layout
 }
 
 func denseHopper(in *lir.Instr, t Target) []Launch {
 	p := newDenseProduct(in)
 	head := p.head(packBytes/p.epilogue.sum.Size()) +
-		fmt.Sprintf("constexpr bool GATHERED = false, A_BY_ROWS = %t, B_BY_COLUMNS = %t;\n", p.a.Column == 1, p.b.Column != 1)
+		fmt.Sprintf("constexpr int MAX_PAIRS = %d; constexpr bool GATHERED = false, A_BY_ROWS = %t, B_BY_COLUMNS = %t;\n",
+			ir.MaxPairs, layoutOf(in.In[0]).Column == 1, layoutOf(in.In[1]).Column != 1)
+	var maps []TensorMap
+	ends, steps := make([]int64, ir.MaxPairs), int64(0)
+	for i, factor := range p.factors {
+		if maps = append(maps, matrixMap(factor)); i%2 == 0 {
+			steps += ir.CeilDiv(factor.Shape[1], LoopStep)
+			ends[i/2] = steps
+		}
+	}
 	return p.thenTotals(loop{file: denseHopperFile, entry: "dense", head: head, cluster: DenseCluster, yielded: denseYielded,
-		arguments: p.arguments(), factors: []TensorMap{matrixMap(in.In[0]), matrixMap(in.In[1])}}.launches(in, t)...)
+		arguments: p.arguments(), beforeFactors: ends, factors: maps}.launches(in, t)...)
 }
 
 // matrixMap presents a matrix as lines along its contiguous dimension.
 func matrixMap(o lir.Operand) TensorMap {
-	layout, _ := ir.AsMatrix(o.Shape, o.Strides)
+	layout := layoutOf(o)
 	lines, columns, pitch := o.Shape[0], o.Shape[1], layout.Row
 	if layout.Column != 1 {
 		lines, columns, pitch = columns, lines, layout.Column
@@ -107,6 +134,10 @@ func matrixMap(o lir.Operand) TensorMap {
 func densePlain(in *lir.Instr, _ Target) []Launch {
 	p := newDenseProduct(in)
 	source := Source{prelude, p.head(1) + fmt.Sprintf("constexpr int ROWS = %d;\n", LoopTileRows), densePlainFile}
-	return p.thenTotals(source.launch("dense", ir.CeilDiv(p.bands()*p.n, blockThreads), blockThreads,
-		append(p.arguments(), in.In[0].Offset, in.In[1].Offset, p.a.Row, p.a.Column, p.b.Row, p.b.Column)...))
+	arguments := p.arguments()
+	for pair := range slices.Chunk(p.factors, 2) {
+		a, b := layoutOf(pair[0]), layoutOf(pair[1])
+		arguments = append(arguments, pair[0].Offset, pair[1].Offset, pair[0].Shape[1], a.Row, a.Column, b.Row, b.Column)
+	}
+	return p.thenTotals(source.launch("dense", ir.CeilDiv(p.bands()*p.n, blockThreads), blockThreads, arguments...))
 }

@@ -108,7 +108,7 @@ func groupedAmpere(in *lir.Instr, _ Target) []Launch {
 		tilesM, copies = ir.CeilDiv(p.m, ampereTile), p.groups
 	}
 	tilesM = ir.CeilDiv(tilesM, ampereStripe) * ampereStripe
-	source := specialize(runsFile+groupedAmpereFile, "%sconstexpr int TILE = %d, STRIPE = %d;", p.head(2), ampereTile, ampereStripe)
+	source := specialize(runsFile+mmaFile+groupedAmpereFile, "%sconstexpr int TILE = %d, STRIPE = %d;", p.head(2), ampereTile, ampereStripe)
 	l := source.launch("grouped", copies*tilesM*ir.CeilDiv(p.n*int64(p.Parts), ampereTile), blockThreads,
 		slices.Concat(p.arguments(), addresses(p.In[:2]), p.scales(), []int64{tilesM})...)
 	l.SharedBytes = ampereShared

@@ -50,19 +50,6 @@ template <bool ALONG_K, bool PICKS, int OWN_PARTS> struct Factor {
   }
 };
 
-#define MULTIPLY(K, TYPES)                                                                                     \
-  asm("mma.sync.aligned.m16n8k" #K ".row.col.f32." TYPES ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "           \
-      "{%8, %9}, {%0, %1, %2, %3};"                                                                            \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(low), "r"(high))
-
-INLINE void multiply(f32 (&c)[4], const u32 (&a)[4], u32 low, u32 high) {
-  if constexpr (same<T, bf16>) MULTIPLY(16, "bf16.bf16");
-  else if constexpr (same<T, f16>) MULTIPLY(16, "f16.f16");
-  else if constexpr (same<T, e5m2>) MULTIPLY(32, "e5m2.e4m3");
-  else if constexpr (same<B, e5m2>) MULTIPLY(32, "e4m3.e5m2");
-  else MULTIPLY(32, "e4m3.e4m3");
-}
-
 // Eight warps, two by four, each hold 64 × 32 of the tile.
 KERNEL(256, 2) grouped(const i32* ends, i64 m, i64 n, i64 k, i64 groups, const i32* indices, u32 table_rows,
                        EPILOGUE_PARAMETERS const u16* as, const u16* bs, const f32* a_scale, const f32* b_scale, u32 tiles_m) {

@@ -45,7 +45,8 @@ type Launch struct {
 	Entry       string
 	Grid, Block [3]uint32
 	SharedBytes int
-	Args        []uint64
+	// Args has a word for each parameter. Only the last parameter may be a struct, which takes the rest.
+	Args []uint64
 	// TensorMaps, once encoded, are together the kernel's last argument.
 	TensorMaps []TensorMap
 	// Awaits is set if the kernel itself waits for the one before it, and so may be launched early.

@@ -2,6 +2,7 @@ package kernels
 
 import (
 	_ "embed"
+	"slices"
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
@@ -14,8 +15,8 @@ var (
 	matMulLoopFile string
 )
 
-// The tile of the matmul loop for Hopper.
-const LoopTileRows, LoopTileColumns = 128, 256
+// The tile of the matmul loop for Hopper, and how much of the inner dimension it takes at a time in 16 bits.
+const LoopTileRows, LoopTileColumns, LoopStep = 128, 256, panelEdge
 
 const (
 	loopThreads = 3 * 128
@@ -35,7 +36,9 @@ type loop struct {
 	// yielded is the share of the multiprocessors that are offered to collectives now and then, which costs each a few percent.
 	yielded   float64
 	arguments []int64 // those before the counter
-	factors   []TensorMap
+	// The last parameter is a struct of these two.
+	beforeFactors []int64
+	factors       []TensorMap
 }
 
 func tileCounterWorkspace(*ir.Node) int64 { return counterBytes }
@@ -49,7 +52,7 @@ func (k loop) launches(in *lir.Instr, t Target) []Launch {
 		retiring = int64(k.yielded*in.Node.Flops()/(shiftSteps*stepFlops)) / k.cluster
 	}
 	l := source.launch(k.entry, (atOnce+retiring)*k.cluster, loopThreads,
-		append(k.arguments, in.Scratch.Offset, retiring, int64(k.yielded*float64(atOnce)))...)
+		slices.Concat(k.arguments, []int64{in.Scratch.Offset, retiring, int64(k.yielded * float64(atOnce))}, k.beforeFactors)...)
 	l.SharedBytes, l.TensorMaps = loopShared, k.factors
 	return []Launch{Zero(vector(in.Scratch.Offset, ir.I32, 1), t), l}
 }

@@ -23,6 +23,14 @@ var all = []Kernel{
 		Reads: []Access{Matrices, Matrices}, ReadsOthers: MatrixRows, Writes: MatrixRows,
 		Workspace: denseWorkspace, Price: Price{Class: Scalar, Efficiency: 0.025},
 	},
+	{
+		Name: "thin_matmul_grad", Ops: ops(ir.ThinMatMulGrad), Generate: thinGrad, RunsOn: since(Ampere), Refuses: thinGradRefuses,
+		ReadsOthers: MatrixRows, Alignment: packBytes, Workspace: thinGradWorkspace, Price: Price{Class: MatMul},
+	},
+	{
+		Name: "plain_thin_matmul_grad", Ops: ops(ir.ThinMatMulGrad), Generate: thinGradPlain, Fallback: true,
+		ReadsOthers: MatrixRows, Price: Price{Class: Scalar, Efficiency: 0.05},
+	},
 
 	{
 		Name: "cublaslt_fp8_matmul", Ops: ops(ir.ScaledMatMul), Library: CuBLASLt, Refuses: cublasFP8Refuses,

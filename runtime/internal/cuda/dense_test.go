@@ -81,6 +81,21 @@ func traceExtremeDense(b *tracer, scale float64) {
 	b.outputs(biasedGELU(b, x, b.Flip(b.input(ir.BF16, n, k)), b.input(ir.BF16, n))...)
 }
 
+// traceLowRank has further pairs of factors as the forward and the backward pass of an adapter do.
+func traceLowRank(b *tracer, d ir.DType, m, k, n, rank int64) {
+	x, t := b.input(d, m, k), b.Slice(b.input(d, m, 2*rank), 1, rank, rank)
+	difference := &ir.Region{Steps: []ir.Step{stepsOf(d)(ir.Sub, 0, 1)}, Results: []int{2}}
+	b.outputs(b.fusedMatMul(ir.FusedMatMulAttrs{Parts: 2, Body: difference, MorePairs: 1},
+		x, b.Flip(b.input(d, 2*n, k)), t, b.Flip(b.input(d, 2*n, rank)))...)
+	b.outputs(b.fusedMatMul(ir.FusedMatMulAttrs{Parts: 1, Body: &ir.Region{Results: []int{0}}, MorePairs: 2},
+		x, b.input(d, k, n), b.input(d, m, 72), b.input(d, 72, n), t, b.input(d, rank, n))...)
+}
+
+func traceThinGrad(b *tracer, d, wide ir.DType, m, n, rank int64) {
+	b.outputs(b.ApplyAll(ir.ThinMatMulGrad, ir.ThinMatMulGradAttrs{DType: wide}, nil,
+		b.Slice(b.input(d, m, 2*n), 1, n, n), b.input(d, n, rank), b.Slice(b.input(d, m, 2*rank), 1, rank, rank))...)
+}
+
 func denseExamples() []example {
 	return []example{
 		single(func(b *tracer) { traceMLPs(b, ir.BF16, 1301, 328, 136) }, "dense, ragged"),
@@ -90,6 +105,21 @@ func denseExamples() []example {
 		single(func(b *tracer) {
 			b.outputs(geluGrad(b, b.input(ir.F32, 130, 7), b.input(ir.F32, 7, 5), b.input(ir.F32, 130, 5))...)
 		}, "dense, odd"),
+		single(func(b *tracer) { traceLowRank(b, ir.BF16, 515, 200, 264, 16) }, "dense, low rank"),
+		single(func(b *tracer) { traceLowRank(b, ir.BF16, 130, 128, 72, 136) }, "dense, a rank of several steps"),
+		single(func(b *tracer) {
+			x, identity := b.input(ir.BF16, 40, 24), &ir.Region{Results: []int{0}}
+			b.outputs(b.fusedMatMul(ir.FusedMatMulAttrs{Parts: 1, Body: identity, MorePairs: 1},
+				x, b.input(ir.BF16, 24, 16), b.input(ir.BF16, 40, 8), b.Flip(b.input(ir.BF16, 16, 8)))...)
+		}, "dense, pairs that lie differently"),
+		single(func(b *tracer) {
+			traceThinGrad(b, ir.BF16, 0, 555, 1096, 16)
+			traceThinGrad(b, ir.BF16, 0, 13001, 8, 16)
+			traceThinGrad(b, ir.BF16, 0, 1, 8, 16)
+			traceThinGrad(b, ir.BF16, ir.F32, 300, 520, 32)
+			traceThinGrad(b, ir.F16, 0, 257, 72, 24)
+			traceThinGrad(b, ir.BF16, 0, 33, 20, 4)
+		}, "dense, thin gradients"),
 		single(func(b *tracer) { traceExtremeDense(b, 1e17) }, "dense, huge and NaN"),
 		single(func(b *tracer) { traceExtremeDense(b, 1e-17) }, "dense, tiny and NaN"),
 	}

@@ -70,9 +70,24 @@ func columnParts(whole tensor, count int) []tensor {
 func fusedMatMul(l *launch) kernel {
 	attrs, x, w := l.Attrs.(ir.FusedMatMulAttrs), l.in[0], l.in[1]
 	whole := newTensor(x.dtype, []int64{x.shape[0], w.shape[1]})
-	product := byPrecision(matMul[float32], matMul[float64])(&launch{Node: &ir.Node{Op: ir.MatMul}, in: l.in[:2], out: []tensor{whole}})
+	// Each product adds to those before it, and only the last is rounded.
+	var products []kernel
+	var before []tensor
+	for i := 0; i < attrs.Factors(); i += 2 {
+		n, sum := &ir.Node{Op: ir.MatMul}, whole
+		if before != nil {
+			n.Attrs = ir.MatMulAttrs{Epilogue: ir.Epilogue{ir.AddTensor}}
+		}
+		if i+2 < attrs.Factors() {
+			sum = newTensor(ir.Wide(x.dtype), whole.shape)
+		}
+		n.In = make([]*ir.Value, 2+len(before))
+		products = append(products, byPrecision(matMul[float32], matMul[float64])(&launch{Node: n, in: slices.Concat(l.in[i:i+2], before), out: []tensor{sum}}))
+		before = []tensor{sum}
+	}
+	product := inTurn(products...)
 	in := columnParts(whole, attrs.Parts)
-	in = append(in, stretchedTo(in[0].shape, l.in[2:])...)
+	in = append(in, stretchedTo(in[0].shape, l.in[attrs.Factors():])...)
 	if !attrs.Totals {
 		return inTurn(product, mapRegion(attrs.Body, in, l.out))
 	}
@@ -80,6 +95,14 @@ func fusedMatMul(l *launch) kernel {
 	sum := &ir.Node{Op: ir.Fold, Attrs: ir.FoldAttrs{Reducer: ir.Sum, Dims: []int{0}}}
 	return inTurn(product, mapRegion(attrs.Body, in, append(l.out[:last:last], terms)),
 		plain(fold[float64])(&launch{Node: sum, in: []tensor{terms}, out: l.out[last:]}))
+}
+
+func thinMatMulGrad(l *launch) kernel {
+	multiply, product := byPrecision(matMul[float32], matMul[float64]), &ir.Node{Op: ir.MatMul}
+	dy, flipped := l.in[0], l.in[0]
+	flipped.shape, flipped.strides = []int64{dy.shape[1], dy.shape[0]}, []int64{dy.strides[1], dy.strides[0]}
+	return inTurn(multiply(&launch{Node: product, in: l.in[:2], out: l.out[:1]}),
+		multiply(&launch{Node: product, in: []tensor{flipped, l.in[2]}, out: l.out[1:]}))
 }
 
 func logitLoss(l *launch, w *workspace) {

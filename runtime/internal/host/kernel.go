@@ -47,6 +47,8 @@ var kernelMakers = map[*ir.Op]func(*launch) kernel{
 	ir.ScaledMatMul:  plain(scaledMatMul),
 	ir.FusedMatMul:   fusedMatMul,
 	ir.SquaredNorm:   plain(squaredNorm),
+
+	ir.ThinMatMulGrad: thinMatMulGrad,
 }
 
 // kernelMaker is nil for an op that has no kernel.

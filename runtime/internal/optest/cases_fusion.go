@@ -8,7 +8,7 @@ import (
 
 // fusionCases hold the ops that only passes make, and that so have no gradient.
 func fusionCases() []Case {
-	return []Case{fusedFoldCase(0), fusedFoldCase(1), squaredNormCase(), logitLossCase(), fusedMatMulCase()}
+	return []Case{fusedFoldCase(0), fusedFoldCase(1), squaredNormCase(), logitLossCase(), fusedMatMulCase(), lowRankCase(), thinGradCase()}
 }
 
 func fusedFoldCase(dim int) Case {
@@ -57,6 +57,37 @@ func fusedMatMulCase() Case {
 				tabulate(d, []int64{m, n}, func(i []int64) float64 { return biased(i[0], i[1]) }),
 				tabulate(ir.Wide(d), []int64{n}, func(i []int64) float64 {
 					return sum(m, func(row int64) float64 { return biased(row, i[0]) - product.at(row, n+i[0]) })
+				}),
+			}
+		}}
+}
+
+func lowRankCase() Case {
+	const m, k, rank, n = 5, 3, 2, 4
+	return Case{Name: "fused_matmul of low rank", DTypes: floats,
+		operands: []operand{data(m, k).noGrad(), data(k, n).noGrad(), data(m, rank).noGrad(), data(rank, n).noGrad()},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			return b.ApplyAll(ir.FusedMatMul, ir.FusedMatMulAttrs{Body: &ir.Region{Results: []int{0}}, Parts: 1, MorePairs: 1}, nil, x...)
+		},
+		want: func(e env) []tensor {
+			return []tensor{tabulate(e.setup.DType, []int64{m, n}, func(i []int64) float64 {
+				return sum(k, func(j int64) float64 { return e.x[0].at(i[0], j) * e.x[1].at(j, i[1]) }) +
+					sum(rank, func(j int64) float64 { return e.x[2].at(i[0], j) * e.x[3].at(j, i[1]) })
+			})}
+		}}
+}
+
+func thinGradCase() Case {
+	const m, n, rank = 19, 24, 8
+	return Case{Name: "thin_matmul_grad", DTypes: floats, operands: []operand{data(m, n).noGrad(), data(n, rank).noGrad(), data(m, rank).noGrad()},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value { return b.ApplyAll(ir.ThinMatMulGrad, nil, nil, x...) },
+		want: func(e env) []tensor {
+			return []tensor{
+				tabulate(e.setup.DType, []int64{m, rank}, func(i []int64) float64 {
+					return sum(n, func(j int64) float64 { return e.x[0].at(i[0], j) * e.x[1].at(j, i[1]) })
+				}),
+				tabulate(e.setup.DType, []int64{n, rank}, func(i []int64) float64 {
+					return sum(m, func(j int64) float64 { return e.x[0].at(j, i[0]) * e.x[2].at(j, i[1]) })
 				}),
 			}
 		}}
