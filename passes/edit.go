@@ -11,16 +11,17 @@ import (
 // values that were there before it have valid IDs.
 type editor struct {
 	nodes    []*ir.Node
-	replaced []*ir.Value
+	replaced []*ir.Value // by value ID; nil until the first replacement, so that operands need no visit
+	values   int
 }
 
 // edit calls visit on each node, its operands already replaced. The node stays if visit returns
 // true, after whatever visit added.
 func edit(g *ir.Graph, visit func(e *editor, n *ir.Node) bool) {
-	e := &editor{nodes: make([]*ir.Node, 0, len(g.Nodes)+len(g.Nodes)/4), replaced: make([]*ir.Value, g.Values)}
+	e := &editor{nodes: make([]*ir.Node, 0, len(g.Nodes)+len(g.Nodes)/4), values: g.Values}
 	for _, n := range g.Nodes {
-		for i, v := range n.In {
-			if r := e.replaced[v.ID]; r != nil {
+		for i := 0; e.replaced != nil && i < len(n.In); i++ {
+			if r := e.replaced[n.In[i].ID]; r != nil {
 				n.In[i] = r
 			}
 		}
@@ -36,7 +37,12 @@ func edit(g *ir.Graph, visit func(e *editor, n *ir.Node) bool) {
 }
 
 // replace makes the nodes not yet visited read v in place of old.
-func (e *editor) replace(old, v *ir.Value) { e.replaced[old.ID] = v }
+func (e *editor) replace(old, v *ir.Value) {
+	if e.replaced == nil {
+		e.replaced = make([]*ir.Value, e.values)
+	}
+	e.replaced[old.ID] = v
+}
 
 // add appends a node with one result, in the context of like.
 func (e *editor) add(like *ir.Node, op *ir.Op, attrs ir.Attrs, t ir.Type, in ...*ir.Value) *ir.Value {

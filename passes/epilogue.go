@@ -61,7 +61,7 @@ func withF32Result(attrs ir.Attrs) ir.Attrs {
 // absorbSums folds an addition into the kernel that makes one of its terms: as a matmul's bias, or
 // as the addend of a matmul, a scatter or a norm's gradient.
 func absorbSums(g *ir.Graph) {
-	uses, fromLeaves := useCounts(g), madeFromLeaves(g)
+	uses, fromLeaves, readsAhead := useCounts(g), madeFromLeaves(g), false
 	edit(g, func(e *editor, n *ir.Node) bool {
 		if n.Op != ir.Add {
 			return true
@@ -71,7 +71,7 @@ func absorbSums(g *ir.Graph) {
 			other := n.In[1-i]
 			atHand := other.Node.ID < term.Node.ID || fromLeaves[other.Node.ID]
 			if uses[term.ID] == 1 && atHand && absorb(n, term, other) {
-				uses[term.ID] = uses[n.Out[0].ID]
+				uses[term.ID], readsAhead = uses[n.Out[0].ID], readsAhead || other.Node.ID >= term.Node.ID
 				if term.Type.Equal(n.Out[0].Type) {
 					e.replace(n.Out[0], term)
 					return false
@@ -82,7 +82,9 @@ func absorbSums(g *ir.Graph) {
 		}
 		return true
 	})
-	reorder(g, nil)
+	if readsAhead {
+		reorder(g, nil)
+	}
 }
 
 func absorb(sum *ir.Node, term, other *ir.Value) bool {

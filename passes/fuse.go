@@ -98,16 +98,28 @@ func findChains(g *ir.Graph) []*chain {
 	return chainOf
 }
 
-func fuseElementwise(g *ir.Graph) {
-	// Sinks go last, so that handing out one result of a chain does not close it.
-	keys := make([]int, len(g.Nodes))
-	for _, n := range g.Nodes {
+// putSinksLast moves each sink to the end of its section, so that handing out one result of a chain does not close it.
+func putSinksLast(g *ir.Graph) {
+	nodes := g.Nodes
+	g.Nodes, g.Values = nodes[:0], 0
+	var sinks []*ir.Node
+	for i, n := range nodes {
 		if n.Op.Class == ir.Sink {
-			keys[n.ID] = 1
+			sinks = append(sinks, n)
+		} else {
+			g.Append(n)
+		}
+		if i+1 == len(nodes) || nodes[i+1].Section != n.Section {
+			for _, sink := range sinks {
+				g.Append(sink)
+			}
+			sinks = nil
 		}
 	}
-	reorder(g, keys)
+}
 
+func fuseElementwise(g *ir.Graph) {
+	putSinksLast(g)
 	chainOf, escapes := findChains(g), make([]bool, g.Values)
 	for _, n := range g.Nodes {
 		for _, v := range n.In {

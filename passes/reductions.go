@@ -57,7 +57,7 @@ func joinSquares(g *ir.Graph) {
 		sum   *ir.Node
 		dtype ir.DType
 	}
-	open, absorbed := map[launch]*ir.Node{}, map[*ir.Value]bool{}
+	open, absorbed := map[launch]*ir.Node{}, make([]bool, g.Values)
 	for _, n := range slices.Backward(g.Nodes) {
 		if n.Op != ir.Fold || n.Fold().Reducer != ir.SumSquares || total[n.Out[0].ID] == nil {
 			continue
@@ -69,21 +69,21 @@ func joinSquares(g *ir.Graph) {
 		}
 		key := launch{sum, x.Type.DType}
 		if host := open[key]; host != nil && len(host.In) < ir.MaxSquared {
-			host.Op, host.Attrs, host.In, absorbed[n.Out[0]] = ir.SquaredNorm, nil, append(host.In, x), true
+			host.Op, host.Attrs, host.In, absorbed[n.Out[0].ID] = ir.SquaredNorm, nil, append(host.In, x), true
 		} else {
 			open[key] = n
 		}
 	}
-	if len(absorbed) == 0 {
+	if !slices.Contains(absorbed, true) {
 		return
 	}
 	edit(g, func(e *editor, n *ir.Node) bool {
-		i := slices.IndexFunc(n.In, func(v *ir.Value) bool { return absorbed[v] })
+		i := slices.IndexFunc(n.In, func(v *ir.Value) bool { return absorbed[v.ID] })
 		switch {
 		case i < 0:
 			return true
-		case absorbed[n.In[1-i]]:
-			absorbed[n.Out[0]] = true
+		case absorbed[n.In[1-i].ID]:
+			absorbed[n.Out[0].ID] = true
 		default:
 			e.replace(n.Out[0], n.In[1-i])
 		}

@@ -14,7 +14,9 @@ import (
 //	%sum = all_reduce %x group=dp       %own = reduce_scatter %x group=dp
 //	%own = shard %sum group=dp
 func simplify(g *ir.Graph, _ *Config) {
+	shards := false
 	edit(g, func(e *editor, n *ir.Node) bool {
+		shards = shards || n.Op == ir.Shard
 		switch {
 		case n.Op == ir.Transpose && n.In[0].Node.Op == ir.Transpose:
 			return foldTransposes(e, n)
@@ -27,6 +29,9 @@ func simplify(g *ir.Graph, _ *Config) {
 		return true
 	})
 	dropDead(g)
+	if !shards {
+		return
+	}
 
 	uses := useCounts(g)
 	for _, n := range g.Nodes {

@@ -221,21 +221,21 @@ func (g *Graph) Clone() *Graph {
 
 // Users lists, by value ID, the nodes that read each value, in order and once per operand.
 func (g *Graph) Users() [][]*Node {
-	counts, total := make([]int32, g.Values), 0
-	for _, n := range g.Nodes {
+	// A large graph outgrows the caches, so its nodes are visited only once.
+	type edge struct{ value, user int32 }
+	counts, edges := make([]int32, g.Values), make([]edge, 0, 2*len(g.Nodes))
+	for i, n := range g.Nodes {
 		for _, v := range n.In {
 			counts[v.ID]++
-			total++
+			edges = append(edges, edge{int32(v.ID), int32(i)})
 		}
 	}
-	users, pool := make([][]*Node, g.Values), make([]*Node, total)
+	users, pool := make([][]*Node, g.Values), make([]*Node, len(edges))
 	for id, count := range counts {
 		users[id], pool = pool[:0:count], pool[count:]
 	}
-	for _, n := range g.Nodes {
-		for _, v := range n.In {
-			users[v.ID] = append(users[v.ID], n)
-		}
+	for _, e := range edges {
+		users[e.value] = append(users[e.value], g.Nodes[e.user])
 	}
 	return users
 }
