@@ -44,15 +44,27 @@ func (t *training) validateCheckpoint() error {
 		return errors.New("--checkpoint-every needs --checkpoint")
 	case t.checkpoint == "" && t.checkpointKeep > 1:
 		return errors.New("--checkpoint-keep needs --checkpoint")
-	case t.checkpoint == "" || t.export == "":
-		return nil
 	}
-	folder, _ := filepath.Abs(t.checkpoint) // without a working directory both fail later
-	export, _ := filepath.Abs(t.export)
-	if inside, err := filepath.Rel(folder, export); err == nil && inside != "." && filepath.IsLocal(inside) {
+	if inside, ok := pathWithin(t.checkpoint, t.export); ok && inside != "." {
 		return errors.New("--export must not be a folder inside that of --checkpoint")
 	}
+	// The log begins before the first save, which would then find its folder in other use.
+	if _, ok := pathWithin(t.checkpoint, t.logDir); ok {
+		return fmt.Errorf("--log-dir must not be in the folder of --checkpoint; give each its own, such as --checkpoint %s",
+			filepath.Join(t.checkpoint, "state"))
+	}
 	return nil
+}
+
+// pathWithin gives a path from a folder on, if both are named and the path does not lead out of it.
+func pathWithin(folder, path string) (inside string, ok bool) {
+	if folder == "" || path == "" {
+		return "", false
+	}
+	folder, _ = filepath.Abs(folder) // without a working directory both fail later
+	path, _ = filepath.Abs(path)
+	inside, err := filepath.Rel(folder, path)
+	return inside, err == nil && filepath.IsLocal(inside)
 }
 
 // lockCheckpoint has rank 0 keep other jobs out of the checkpoint folder, until unlock is called.

@@ -82,3 +82,16 @@ func TestNoStepsValidatesTheModelAsItIs(t *testing.T) {
 	require.Len(t, lines, 1)
 	require.InEpsilon(t, jsonLines(t, trainOnCPU+" --steps 1", "--data", text)[0]["loss"], lines[0]["val_loss"], 1e-5)
 }
+
+func TestALogAmongTheCheckpointsIsRefusedBeforeTheTraining(t *testing.T) {
+	const line = trainOnCPU + " --data random --steps 1 --json --checkpoint"
+	run := t.TempDir()
+	for _, log := range []string{run, filepath.Join(run, "logs")} {
+		o := invoke(t, line, run, "--log-dir", log)
+		require.Equal(t, 2, o.status)
+		require.Empty(t, o.stdout)
+		require.Contains(t, o.stderr, "--log-dir must not be in")
+		advised := invoke(t, line, filepath.Join(run, "state"), "--log-dir", log)
+		require.Zero(t, advised.status, advised.stderr)
+	}
+}
