@@ -85,6 +85,11 @@ func (t *training) checkExport() error {
 	if adapter := filepath.Join(t.export, adapterConfigFile); isPresent(adapter) {
 		return refuseExport("put a whole model beside", adapter, "transformers would apply to it")
 	}
+	needsBase := t.checkpoint != "" && t.weights != nil && len(t.model.Frozen()) > 0
+	if needsBase && sameFile(t.flags.model, t.export) && (t.merge || t.exporter().BF16) {
+		return fmt.Errorf("--export would replace the frozen weights in %s with merged or rounded ones, "+
+			"and --checkpoint needs them as they are to resume; name another folder", t.export)
+	}
 	config := filepath.Join(t.export, configFile)
 	hasConfig := isPresent(config)
 	if hasConfig && !holds(t.export, t.model) {

@@ -210,3 +210,17 @@ transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=templ
 	jsonLines(t, line+" --device cpu --batch 1 --seq 16 --epochs 40 --lr 0.01")
 	require.Contains(t, python(blocks[2][1]), "assistant Air scatters it")
 }
+
+func TestAnExportSparesTheBaseThatItsCheckpointNeeds(t *testing.T) {
+	base := t.TempDir()
+	require.NoError(t, os.CopyFS(base, os.DirFS(models+"llama3-tied")))
+	line := fmt.Sprintf("%s --model %s --export %[2]s --checkpoint %s ", tuneOnCPU, base, t.TempDir())
+	for _, flags := range []string{"--lora 2 --merge", "--freeze embed --export-dtype bf16"} {
+		o := invoke(t, line+flags+" --steps 1")
+		require.Equal(t, 2, o.status, flags)
+		require.Contains(t, o.stderr, "--checkpoint needs them")
+	}
+	// An export in f32 leaves frozen weights as they were.
+	require.Len(t, jsonLines(t, line+"--freeze embed --steps 1"), 1)
+	require.Len(t, jsonLines(t, line+"--freeze embed --steps 2"), 1)
+}
