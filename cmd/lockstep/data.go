@@ -102,17 +102,19 @@ func (d dataset) batchAt(step nn.Step, o tokens.Order, position int64, rows []in
 	return b, err
 }
 
-// settleEpochs turns --epochs into steps.
-func (t *training) settleEpochs() error {
+// settleEpochs turns --epochs into steps, for a run that stands at a step and a position in the data. The steps
+// before may have had another size.
+func (t *training) settleEpochs(step, position int64) error {
 	switch {
 	case t.epochs == 0:
 		return nil
 	case isRandom(t.dataSource):
 		return errors.New("--epochs needs data that ends, and random data does not; use --steps")
 	case t.data.examples != nil:
-		t.steps = t.data.examples.Steps(t.exampleOrder(), t.epochs)
+		t.steps = step + t.data.examples.StepsLeft(t.exampleOrder(), position, t.epochs)
 	default:
-		t.steps = int64(math.Ceil(float64(t.epochs) * float64(t.data.length()) / float64(t.step.Batch*t.step.Seq)))
+		left := max(float64(t.epochs)*float64(t.data.length())-float64(position), 0)
+		t.steps = step + int64(math.Ceil(left/float64(t.step.Batch*t.step.Seq)))
 	}
 	return t.rate.settle(t.steps)
 }

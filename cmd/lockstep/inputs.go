@@ -18,7 +18,7 @@ func (t *training) openInputs() (err error) {
 			return fmt.Errorf("--val-data: %w", err)
 		}
 	}
-	err = cmp.Or(t.settleEpochs(), t.validation.scan(t.step))
+	err = cmp.Or(t.settleEpochs(0, 0), t.validation.scan(t.step))
 	if err == nil {
 		t.weights, err = t.model.OpenWeights()
 	}

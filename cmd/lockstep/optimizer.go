@@ -53,21 +53,23 @@ var rateShapes = map[string]rateShape{
 
 // rateFlags schedule the learning rate.
 type rateFlags struct {
-	nn.Rate
+	nn.Rate  // as settled
+	given    nn.Rate
 	schedule string
 }
 
 func (r *rateFlags) add(f *pflag.FlagSet) {
-	f.Float64Var(&r.Peak, "lr", defaultRate, "the learning rate, or its peak")
-	f.Int64Var(&r.Warmup, "warmup", 0, "the steps in which the rate rises to --lr")
+	f.Float64Var(&r.given.Peak, "lr", defaultRate, "the learning rate, or its peak")
+	f.Int64Var(&r.given.Warmup, "warmup", 0, "the steps in which the rate rises to --lr")
 	f.StringVar(&r.schedule, "lr-schedule", "constant", "the rate after the warm-up: constant, or down to --min-lr by cosine, linear or wsd (constant, then linear)")
-	f.Float64Var(&r.Min, "min-lr", 0, "the rate at which the schedule ends")
-	f.Int64Var(&r.End, "lr-end", 0, "the step at which the schedule ends (default --steps)")
-	f.Int64Var(&r.Decay, "lr-decay", 0, "with wsd, the last steps, in which the rate falls (default a tenth of them)")
+	f.Float64Var(&r.given.Min, "min-lr", 0, "the rate at which the schedule ends")
+	f.Int64Var(&r.given.End, "lr-end", 0, "the step at which the schedule ends (default --steps)")
+	f.Int64Var(&r.given.Decay, "lr-decay", 0, "with wsd, the last steps, in which the rate falls (default a tenth of them)")
 }
 
 // settle checks the flags, and ends a schedule with the run unless they say otherwise.
 func (r *rateFlags) settle(steps int64) error {
+	r.Rate = r.given
 	shape, err := choose("lr-schedule", r.schedule, rateShapes)
 	switch {
 	case err != nil:

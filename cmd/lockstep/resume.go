@@ -117,7 +117,12 @@ func (t *training) resume(ctx context.Context, session *lockstep.Session) (posit
 		return 0, err
 	}
 	t.say("Resuming at step %d from %s", t.saved, t.checkpoint)
-	if t.saved >= t.steps {
+	if err := t.settleEpochs(t.saved, notes.Numbers[positionNote]); err != nil {
+		return 0, err
+	}
+	if t.saved >= t.steps && t.epochs > 0 {
+		t.say("No step is left of --epochs %d", t.epochs)
+	} else if t.saved >= t.steps {
 		t.say("No step is left before --steps %d", t.steps)
 	}
 	t.warnOfChanges(notes)

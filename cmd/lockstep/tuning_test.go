@@ -224,3 +224,19 @@ func TestAnExportSparesTheBaseThatItsCheckpointNeeds(t *testing.T) {
 	require.Len(t, jsonLines(t, line+"--freeze embed --steps 1"), 1)
 	require.Len(t, jsonLines(t, line+"--freeze embed --steps 2"), 1)
 }
+
+func TestEpochsEndWithTheDataAfterAResumeWithAnotherBatch(t *testing.T) {
+	examples := examplesOf(t, 5, 6, 7, 8, 5, 6, 7, 8) // Each takes a row.
+	for _, data := range []string{examples, fileHolding(t, "a.txt", strings.Repeat("12345678", 8))} {
+		// Six of the sixteen rows come before the checkpoint.
+		for _, c := range []struct{ before, after, left int }{{1, 2, 5}, {2, 1, 10}, {2, 2, 5}} {
+			line := fmt.Sprintf("%s --seq 8 --shuffle --data %s --checkpoint %s --batch ", tuneOnCPU, data, t.TempDir())
+			jsonLines(t, fmt.Sprint(line, c.before, " --steps ", 6/c.before))
+			resumed := fmt.Sprint(line, c.after, " --epochs 2 --lr-schedule linear")
+			steps := jsonLines(t, resumed)
+			require.Len(t, steps, c.left, "%s %v", data, c)
+			require.InEpsilon(t, 0.001/float64(6/c.before+c.left), steps[c.left-1]["lr"], 1e-9)
+			require.Contains(t, invoke(t, resumed).stderr, "No step is left of --epochs 2")
+		}
+	}
+}

@@ -48,16 +48,30 @@ func (s *Set) Steps(o Order, epochs int64) (steps int64) {
 	known := len(s.epochSteps[o])
 	counts := append(s.epochSteps[o], make([]int64, max(int(epochs)-known, 0))...)
 	inParallel(len(counts)-known, func(i int) error {
-		epoch, count := int64(known+i), int64(0)
-		for position := epoch * s.Len(); position/s.Len() == epoch; count++ {
-			position = s.place(o, position, func(_, _, _ int) {})
-		}
-		counts[epoch] = count
+		epoch := int64(known + i)
+		counts[epoch] = s.stepsUntil(o, epoch*s.Len(), epoch+1)
 		return nil
 	})
 	s.epochSteps[o] = counts
 	for _, count := range counts[:epochs] {
 		steps += count
+	}
+	return steps
+}
+
+// StepsLeft counts the steps from a position to the end of a run's first epochs.
+func (s *Set) StepsLeft(o Order, position, epochs int64) int64 {
+	if position/s.Len() >= epochs {
+		return 0
+	}
+	begun := (position + s.Len() - 1) / s.Len()
+	return s.stepsUntil(o, position, begun) + s.Steps(o, epochs) - s.Steps(o, begun)
+}
+
+// stepsUntil counts the steps from a position to the start of an epoch.
+func (s *Set) stepsUntil(o Order, position, epoch int64) (steps int64) {
+	for ; position < epoch*s.Len(); steps++ {
+		position = s.place(o, position, func(_, _, _ int) {})
 	}
 	return steps
 }
