@@ -73,10 +73,25 @@ func expand(name string) (paths []string, err error) {
 		}
 	}
 	if err == nil && len(paths) == 0 {
-		err = fmt.Errorf("%s: is a directory with no .bin or .npy file of tokens; for its texts, give a glob such as %q",
-			name, filepath.Join(name, "*.txt"))
+		err = fmt.Errorf("%s: is a directory with no .bin or .npy file of tokens; %s", name, folderAdvice(name, entries))
 	}
 	return paths, err
+}
+
+// folderAdvice says how to name the data in a folder. Its examples are not simply read, since they may be of several splits.
+func folderAdvice(folder string, entries []os.DirEntry) string {
+	holds := func(extension string) bool {
+		return slices.ContainsFunc(entries, func(e os.DirEntry) bool { return hasExtension(e.Name(), extension) })
+	}
+	for _, extension := range []string{".parquet", ".jsonl"} {
+		if holds(extension) {
+			return fmt.Sprintf("for its examples, give a glob such as %q", filepath.Join(folder, "*"+extension))
+		}
+	}
+	if holds(arrowExtension) {
+		return "for its Arrow data set, " + toParquet
+	}
+	return fmt.Sprintf("for its texts, give a glob such as %q", filepath.Join(folder, "*.txt"))
 }
 
 // indexedData gives the .bin file that Megatron's users mean when they name its index. Any other path stays as it is.

@@ -4,14 +4,18 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 )
 
 const (
 	unpack     = "unpack it first"
-	exportText = "name it .parquet if it holds tokenized examples, or export its text column to a text file"
+	exportText = "give a name or a glob that ends in .parquet if it holds tokenized examples, or export its text column to a text file"
+	toParquet  = "write it with to_parquet if it holds tokenized examples, or export its text column to a text file"
 	saveIDs    = "save the ids as a .npy file"
 )
+
+const arrowExtension = ".arrow"
 
 var foreignFormats = []struct{ magic, name, advice string }{
 	{"\x1f\x8b\x08", "a gzip archive", unpack},
@@ -25,7 +29,7 @@ var foreignFormats = []struct{ magic, name, advice string }{
 	{"\x80\x04\x95", "a Python pickle", saveIDs},
 	{"\x80\x05\x95", "a Python pickle", saveIDs},
 	{indexMagic, "a Megatron index", "give its .bin file"},
-	{"ARROW1", "an Arrow table", exportText},
+	{"ARROW1", "an Arrow table", toParquet},
 }
 
 // refuseForeign names the formats that are often mistaken for training data.
@@ -41,6 +45,12 @@ func refuseForeign(head []byte) error {
 	}
 	return nil
 }
+
+// jsonExamples matches JSON objects, in lines or in an array, that have a list of input_ids.
+var jsonExamples = regexp.MustCompile(`(?s)^\s*\[?\s*\{.*?"input_ids"\s*:\s*\[`)
+
+// holdsExamples looks far enough to get past the other columns of a first row.
+func holdsExamples(text []byte) bool { return jsonExamples.Match(text[:min(len(text), 1<<20)]) }
 
 func isControl(b byte) bool { return b < ' ' && b != '\t' && b != '\n' && b != '\r' }
 

@@ -173,3 +173,25 @@ func FuzzParseIndex(f *testing.F) {
 		}
 	})
 }
+
+func TestExamplesUnderAnotherNameAreNotReadAsText(t *testing.T) {
+	const row = `{"text": "a", "input_ids": [1, 2]}`
+	for _, c := range []struct{ file, content, given, advice string }{
+		{"a.json", row + "\n" + row, "a.json", "ends in .jsonl"},
+		{"a.json", "[\n  " + row + "\n]", "a.json", "one on each line"},
+		{"a.jsonl", row, "*", "ends in .jsonl"},
+		{"a.jsonl", row, "", "*.jsonl"},
+		{"a.parquet", "PAR1\x15\x04", "*", "a glob that ends in .parquet"},
+		{"a.parquet", "PAR1\x15\x04", "", "*.parquet"},
+		{"a.arrow", "\xff\xff\xff\xff\xe8\x01\x00\x00\x10\x00\x00\x00", "a.arrow", "to_parquet"},
+		{"a.arrow", "", "", "to_parquet"},
+	} {
+		_, err := Open(filepath.Join(folderOf(t, map[string]string{c.file: c.content}), c.given), 256)
+		require.ErrorContains(t, err, c.advice, "%+v", c)
+	}
+	for _, text := range []string{"A row is " + row, `{"text": "\"input_ids\": [1]"}`} {
+		data, err := Open(filepath.Join(folderOf(t, map[string]string{"a.json": text}), "a.json"), 256)
+		require.NoError(t, err)
+		require.NoError(t, data.Close())
+	}
+}

@@ -26,10 +26,14 @@ func (s *shard) loadText() error {
 	switch {
 	case errors.Is(err, textfile.ErrTooLarge):
 		return fmt.Errorf("%w for text; tokenize it into a .npy file, which may have any size", err)
+	case errors.Is(err, textfile.ErrBinary) && hasExtension(s.name, arrowExtension): // as a stream, it has no magic number
+		return fmt.Errorf("%s: is an Arrow table, not text or tokens; %s", s.name, toParquet)
 	case errors.Is(err, textfile.ErrBinary):
 		return fmt.Errorf("%w; a file of token ids needs a name that ends in .bin or .npy", err)
 	case err != nil:
 		return err
+	case holdsExamples(text):
+		return fmt.Errorf("%s: holds tokenized examples, not text; put one on each line, and give a name or a glob that ends in .jsonl", s.name)
 	}
 	text = crlfToLF(text)
 	s.source, s.length = textSource(text), int64(len(text))
