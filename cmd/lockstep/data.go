@@ -150,6 +150,9 @@ func (t *training) warnOfExamples(flag string, set *examples.Set) {
 	if set.Padded {
 		t.say("warning: --%s has an attention_mask with zeros, which is ignored, so padding counts as text; tokenize without padding", flag)
 	}
+	if set.Prepacked {
+		t.say("warning: --%s has seq_lengths, which is ignored, so the examples of a row attend to one another; write them without packing", flag)
+	}
 	if set.UnusedMask != "" {
 		t.say("warning: --%s has %s, which is ignored; to leave tokens out of the loss, give them labels of -100", flag, set.UnusedMask)
 	}

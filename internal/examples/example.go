@@ -15,6 +15,9 @@ const idsColumn, labelsColumn = "input_ids", "labels"
 // attentionColumn has a 0 for each token with which a tokenizer has padded an example.
 const attentionColumn = "attention_mask"
 
+// packingColumn has the lengths of the examples that TRL has packed into a row.
+const packingColumn = "seq_lengths"
+
 // maskColumns are those with which TRL leaves tokens out of the loss.
 var maskColumns = []string{"completion_mask", "assistant_masks"}
 

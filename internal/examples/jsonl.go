@@ -60,7 +60,7 @@ func (s *Set) scanLines(p *part, f *file, from, to int64) error {
 	if errors.Is(lines.Err(), bufio.ErrTooLong) {
 		return badRow{fmt.Errorf("it is past the limit of %d MiB", maxLineBytes>>20)}
 	}
-	p.UnusedMask, p.Padded = d.unusedMask, d.padded
+	p.UnusedMask, p.Padded, p.Prepacked = d.unusedMask, d.padded, d.prepacked
 	return lines.Err()
 }
 
@@ -73,6 +73,7 @@ type jsonDecoder struct {
 	skipped    []int64 // room for the lists of other columns
 	unusedMask string
 	padded     bool
+	prepacked  bool
 }
 
 var errNoIDs = errors.New("it has no " + idsColumn + "; text and messages must be tokenized first, as docs/fine-tuning.md shows")
@@ -102,6 +103,7 @@ func (d *jsonDecoder) decodeAny(line []byte, e *example) error {
 		return err
 	}
 	d.padded = d.padded || slices.ContainsFunc(row.GetArray(attentionColumn), func(v *fastjson.Value) bool { return v.String() == "0" })
+	d.prepacked = d.prepacked || row.Exists(packingColumn)
 	e.hasLabels = labels != nil && labels.Type() != fastjson.TypeNull
 	if e.hasLabels {
 		e.labels, err = appendIntegers(e.labels[:0], labelsColumn, labels)

@@ -47,7 +47,7 @@ func (s *Set) splitParquet(f *file) (scans []func(*part) error, err error) {
 	for _, group := range table.RowGroups() {
 		scans = append(scans, func(p *part) (err error) {
 			defer reportDamage(&err)
-			p.UnusedMask, p.Padded = unusedMask, attention.hasZero(group)
+			p.UnusedMask, p.Padded, p.Prepacked = unusedMask, attention.hasZero(group), root.Column(packingColumn) != nil
 			ids, labels := ids.open(group), labels.open(group)
 			defer ids.close()
 			defer labels.close()

@@ -33,6 +33,7 @@ func (d *jsonDecoder) decodePlain(line []byte, e *example) bool {
 			if i := slices.IndexFunc(maskColumns, func(name string) bool { return name == string(key) }); i >= 0 {
 				mask = maskColumns[i]
 			}
+			d.prepacked = d.prepacked || string(key) == packingColumn
 			rest, ok = d.skipValue(rest)
 		}
 		if !ok {

@@ -22,6 +22,7 @@ type part struct {
 	Digest     uint64
 	UnusedMask string
 	Padded     bool
+	Prepacked  bool
 
 	first int // the number of its first example in the Set
 

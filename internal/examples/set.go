@@ -28,6 +28,8 @@ type Set struct {
 	UnusedMask string
 	// Padded is set if an attention mask is known to have a 0.
 	Padded bool
+	// Prepacked is set if a row has the column with which TRL marks the examples that it has packed.
+	Prepacked bool
 
 	vocab   int64
 	seq     int
@@ -120,6 +122,7 @@ func (s *Set) join(parts []*part) {
 	s.lengths = make([]int32, 0, count)
 	for _, p := range parts {
 		s.UnusedMask, s.Padded = cmp.Or(s.UnusedMask, p.UnusedMask), s.Padded || p.Padded
+		s.Prepacked = s.Prepacked || p.Prepacked
 		if len(p.Lengths) == 0 {
 			continue
 		}

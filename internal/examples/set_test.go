@@ -92,6 +92,22 @@ func TestPaddingIsNoticed(t *testing.T) {
 	}
 }
 
+func TestRowsThatTRLHasPackedAreNoticed(t *testing.T) {
+	type row struct {
+		IDs     []int32 `parquet:"input_ids,list"`
+		Lengths []int32 `parquet:"seq_lengths,list"`
+	}
+	table := filepath.Join(t.TempDir(), "a.parquet")
+	require.NoError(t, parquet.WriteFile(table, []row{{[]int32{5, 6, 7, 8}, []int32{2, 2}}}))
+	const line = `{"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}`
+	for _, path := range []string{table, fileHolding(t, "plain.jsonl", line), fileHolding(t, "tab.jsonl", "\t"+line)} {
+		require.True(t, open(t, path, 4).Prepacked, path)
+	}
+	for _, path := range []string{"testdata/data.jsonl", "testdata/datasets.parquet"} {
+		require.False(t, open(t, path, 32).Prepacked, path)
+	}
+}
+
 func TestABadRowIsNamedByItsLine(t *testing.T) {
 	for line, cause := range map[string]string{
 		`{"input_ids": [1, 1000]}`: "vocabulary", `{"input_ids": [1, 2], "labels": [1, -1]}`: "labels has -1",
