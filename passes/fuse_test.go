@@ -20,3 +20,17 @@ func TestFuse(t *testing.T) {
 		require.Equal(t, c.want, g.apply("fuse").ops(), name)
 	}
 }
+
+func TestANormsGradientSumsItsRowsForTheBiasBeforeIt(t *testing.T) {
+	const gradient = `
+		%x: bf16[64, 32] = input name="x"
+		%gain: bf16[32] = input name="gain"
+		%dy: bf16[64, 32] = input name="dy"
+		%dx, %dGain, %dShift = norm_grad %x %gain %dy eps=1e-05 centered
+		output %dx name="dx"
+	`
+	for fold, want := range map[string]string{"dims=0": "norm_grad", "dims=1": "norm_grad fold", "op=max dims=0": "norm_grad fold"} {
+		g := parse(t, gradient+"%sum = fold %dx "+fold+" dtype=f32\noutput %sum name=\"sum\"").apply("fuse")
+		require.Equal(t, want, g.ops(), fold)
+	}
+}

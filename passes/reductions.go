@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
+	"github.com/lockstep-ml/lockstep/internal/kernels"
 )
 
 // joinLogitPasses makes cross-entropy and its gradient one pass over the logits, where the gradient
@@ -103,8 +104,20 @@ func lastReads(g *ir.Graph) []int {
 	return last
 }
 
+// absorbTotals has a norm's gradient sum the rows of its result, if that is what the fold does.
+func absorbTotals(n, fold *ir.Node) bool {
+	attrs, x, sum := n.Attrs.(ir.NormGradAttrs), fold.In[0], fold.Out[0]
+	if attrs.Totals || x != n.Out[0] || fold.Fold().Reducer != ir.Sum || !slices.Equal(fold.Fold().Dims, ir.Iotas(len(x.Local)-1)) ||
+		!sum.Type.Equal(n.Out[1].Type) || sum.Elements() > kernels.WidestTotals {
+		return false
+	}
+	attrs.Totals = true
+	n.Attrs, n.Out, sum.Node = attrs, slices.Insert(n.Out, 3, sum), n
+	return true
+}
+
 // absorbFolds has an elementwise launch reduce one of its results on the way, which it then need
-// not store unless something else reads it.
+// not store unless something else reads it. A norm's gradient can do so too.
 func absorbFolds(g *ir.Graph) {
 	uses := useCounts(g)
 	g.Nodes = slices.DeleteFunc(g.Nodes, func(fold *ir.Node) bool {
@@ -113,6 +126,9 @@ func absorbFolds(g *ir.Graph) {
 		}
 		x := fold.In[0]
 		n := x.Node
+		if n.Op == ir.NormGrad && together(n, fold) {
+			return absorbTotals(n, fold)
+		}
 		if n.Op.Class != ir.Elementwise || n.Op == ir.Accumulate || !together(n, fold) {
 			return false
 		}

@@ -31,6 +31,8 @@ type NormAttrs struct {
 type NormGradAttrs struct {
 	NormAttrs
 	Epilogue Epilogue `text:"addend"`
+	// Totals adds a fourth result, the sum of dx's rows: the gradient of a bias that went into x.
+	Totals bool `text:"totals"`
 }
 
 // RotaryAttrs are the attributes of Rotary.
@@ -45,6 +47,12 @@ func (n *Node) Norm() NormAttrs {
 		return a.NormAttrs
 	}
 	return n.Attrs.(NormAttrs)
+}
+
+// TotalsRows reports whether the node is a NormGrad with Totals.
+func (n *Node) TotalsRows() bool {
+	a, _ := n.Attrs.(NormGradAttrs)
+	return a.Totals
 }
 
 // EmptyLogSumExp stands for the logarithm of zero without making NaNs in later arithmetic.
@@ -79,6 +87,9 @@ func init() {
 			s.result(dtype, x...)
 			s.result(Wide(dtype), width)
 			s.result(Wide(dtype), width)
+			if s.Attrs.(NormGradAttrs).Totals {
+				s.result(Wide(dtype), width)
+			}
 			s.scaleOfResult(s.Attrs.(NormGradAttrs).ScaleFor)
 			s.epilogue(3)
 		}}

@@ -4,7 +4,7 @@
 //
 // Parameters: T; V elements to a pack; WIDTH; LANES threads to a row, with ITEMS packs each; HELD, if
 // those fit in registers (else LANES is a whole block); CENTERED; ADDS a bias or an addend; GRADIENT;
-// Format, the 8-bit float for which the first result's scale is found, or void.
+// TOTALS, if the rows of dx are summed too; Format, the 8-bit float for which the first result's scale is found, or void.
 
 using W = Wide<T>;
 constexpr int THREADS = LANES < 256 ? 256 : LANES, ROWS = THREADS / LANES, KEPT = HELD ? ITEMS : 1;
@@ -91,15 +91,26 @@ struct ColumnSums {
   }
 };
 
-// partials is [2, blocks, WIDTH]: the gain's, then the bias's.
+// A block has too few rows in flight to keep memory busy, so it calls its next ones into the L2 cache.
+INLINE void prefetch_row(const T* from) {
+  constexpr int LINE = 128 / sizeof(T);
+  for (int at = threadIdx.x % LANES * LINE; at < WIDTH; at += LANES * LINE) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at));
+}
+
+// partials is [2 + TOTALS, blocks, WIDTH]: the gain's, the bias's, and then dx's.
 KERNEL(THREADS, 512 / THREADS) norm_grad(const T* xs, const T* gain, const T* dys, const T* addends, T* dxs, W* partials,
                                          i64 rows, f64 eps, f32* dx_scale) {
   await_previous_kernel();
   ScaleSearch<Format> search(dx_scale);
-  ColumnSums d_gain(partials + i64(blockIdx.x) * WIDTH), d_bias(partials + i64(gridDim.x + blockIdx.x) * WIDTH);
+  const auto share = [&](int sum) { return partials + i64(sum * gridDim.x + blockIdx.x) * WIDTH; };
+  ColumnSums d_gain(share(0)), d_bias(share(1)), totals(share(TOTALS ? 2 : 0));
   for (i64 first = i64(blockIdx.x) * ROWS; first < rows; first += i64(gridDim.x) * ROWS) {
     const i64 row = first + threadIdx.x / LANES, start = min(row, rows - 1) * WIDTH;
     const Row x(xs + start), dy(dys + start), addend(ADDS ? addends + start : xs + start);
+    if (const i64 next = row + i64(gridDim.x) * ROWS; next < rows) {
+      prefetch_row(xs + next * WIDTH), prefetch_row(dys + next * WIDTH);
+      if (ADDS) prefetch_row(addends + next * WIDTH);
+    }
     const W mean = mean_of(x);
     W sums[CENTERED ? 3 : 2] = {};
     EACH_ITEM(i) {
@@ -123,6 +134,7 @@ KERNEL(THREADS, 512 / THREADS) norm_grad(const T* xs, const T* gain, const T* dy
         dx[j] = (dyi[j] * g[j] - level - unit * along) * scale + (ADDS ? extra[j] : 0);
         d_gain.add(i, j, dyi[j] * unit);
         d_bias.add(i, j, dyi[j]);
+        if (TOTALS) totals.add(i, j, dx[j]);
       }
       store(dxs + start + column(i), dx);
       search.see(dx);
@@ -131,10 +143,11 @@ KERNEL(THREADS, 512 / THREADS) norm_grad(const T* xs, const T* gain, const T* dy
   search.finish<THREADS>();
   d_gain.finish();
   d_bias.finish();
+  if (TOTALS) totals.finish();
 }
 
-// A block of 32 by 32 threads sums 32 columns of the partials; blockIdx.y picks gain or bias.
-KERNEL(1024) sum_partials(const W* partials, W* d_gain, W* d_bias, i64 blocks) {
+// A block of 32 by 32 threads sums 32 columns of the partials; blockIdx.y picks the result.
+KERNEL(1024) sum_partials(const W* partials, W* d_gain, W* d_bias, W* totals, i64 blocks) {
   await_previous_kernel();
   __shared__ W shared[32][33];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -148,7 +161,7 @@ KERNEL(1024) sum_partials(const W* partials, W* d_gain, W* d_bias, i64 blocks) {
   __syncthreads();
   sum[0] = shared[lane][warp];
   across<32>(sum, Add());
-  if (lane == 0 && first + warp < WIDTH) (blockIdx.y ? d_bias : d_gain)[first + warp] = sum[0];
+  if (lane == 0 && first + warp < WIDTH) (blockIdx.y == 0 ? d_gain : blockIdx.y == 1 ? d_bias : totals)[first + warp] = sum[0];
 }
 
 #endif

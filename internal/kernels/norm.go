@@ -15,6 +15,8 @@ const (
 	// normLanes threads have enough registers each for normItems packs and their column sums.
 	normLanes = 512
 	normItems = 4
+	// WidestTotals is the longest row for which a norm's gradient has the registers to keep its totals too.
+	WidestTotals = normLanes * normItems * 4
 )
 
 // A normShape shares rows among blocks.
@@ -27,6 +29,10 @@ func newNormShape(in *lir.Instr, adds bool) normShape {
 	x := in.In[0]
 	width := x.Shape[len(x.Shape)-1]
 	pack := packSize(width, slices.Concat(in.In, in.Out[:1])...)
+	// With more than the gain's sums, whole packs of 16-bit elements would spill registers.
+	if n := in.Node; n.Op == ir.NormGrad && (n.Norm().Centered || n.TotalsRows()) && width <= WidestTotals {
+		pack = min(pack, 4)
+	}
 	lanes := powerOfTwo(ir.CeilDiv(width/pack, normItems-1), powerOfTwo(width/pack, 1, warpThreads), normLanes)
 	items := ir.CeilDiv(width/pack, lanes)
 	s := normShape{rows: x.Elements() / width, width: width, threads: max(lanes, blockThreads)}
@@ -36,8 +42,8 @@ func newNormShape(in *lir.Instr, adds bool) normShape {
 		format = d.String()
 	}
 	s.source = specialize(scaleFile+normFile, "using T = %v; using Format = %s; constexpr i64 WIDTH = %d; constexpr int V = %d, LANES = %d, ITEMS = %d;\n"+
-		"constexpr bool HELD = %t, CENTERED = %t, ADDS = %t;\n#define GRADIENT %d",
-		x.DType, format, width, pack, lanes, items, items <= normItems, in.Node.Norm().Centered, adds, flag(in.Node.Op == ir.NormGrad))
+		"constexpr bool HELD = %t, CENTERED = %t, ADDS = %t, TOTALS = %t;\n#define GRADIENT %d",
+		x.DType, format, width, pack, lanes, items, items <= normItems, in.Node.Norm().Centered, adds, in.Node.TotalsRows(), flag(in.Node.Op == ir.NormGrad))
 	return s
 }
 
@@ -61,13 +67,22 @@ func normGrad(in *lir.Instr, t Target) []Launch {
 	blocks := min(s.blocks, int64(t.Multiprocessors)*normLanes/s.threads, maxPartials)
 	rows := s.source.launch("norm_grad", blocks, s.threads, append(addresses(in.In[:3]),
 		addend.Offset, in.Out[0].Offset, in.Scratch.Offset, s.rows, floatArg(in.Node.Norm().Eps), in.Out[len(in.Out)-1].Offset)...)
+	count := columnSums(in.Node)
 	sums := s.source.launch("sum_partials", ir.CeilDiv(s.width, warpThreads), warpThreads*warpThreads,
-		in.Scratch.Offset, in.Out[1].Offset, in.Out[2].Offset, blocks)
-	sums.Grid[1] = 2
+		in.Scratch.Offset, in.Out[1].Offset, in.Out[2].Offset, in.Out[count].Offset, blocks)
+	sums.Grid[1] = uint32(count)
 	return append(leastScale(in, t), rows, sums)
 }
 
-// normGradWorkspace holds the partial gradients of the gain and the bias.
+// columnSums counts the results of a norm's gradient that are sums of rows. They follow the first.
+func columnSums(n *ir.Node) int64 {
+	if n.TotalsRows() {
+		return 3
+	}
+	return 2
+}
+
+// normGradWorkspace holds each block's share of those sums.
 func normGradWorkspace(n *ir.Node) int64 {
-	return 2 * n.Out[1].Bytes() * min(maxPartials, n.In[0].Elements()/n.Out[1].Elements())
+	return columnSums(n) * n.Out[1].Bytes() * min(maxPartials, n.In[0].Elements()/n.Out[1].Elements())
 }

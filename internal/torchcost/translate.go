@@ -132,6 +132,9 @@ func (t *translation) generated() {
 		over = tensors[0]
 	}
 	t.generate(form, n.Bytes(), over)
+	if n.TotalsRows() {
+		t.generate(columnLoop, float64(n.Out[0].Bytes()), over)
+	}
 }
 
 func (t *translation) matmul() {

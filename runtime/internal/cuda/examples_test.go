@@ -95,7 +95,7 @@ func traceNorm(b *tracer, d ir.DType, rows, width int64, centered bool) {
 	} else {
 		b.outputs(b.Apply(ir.Norm, attrs, x, gain))
 	}
-	grad := ir.NormGradAttrs{NormAttrs: attrs, Epilogue: ir.Epilogue{ir.AddTensor}}
+	grad := ir.NormGradAttrs{NormAttrs: attrs, Epilogue: ir.Epilogue{ir.AddTensor}, Totals: centered}
 	b.outputs(b.ApplyAll(ir.NormGrad, grad, nil, x, gain, b.input(d, rows, width), b.op(ir.Neg, x))...)
 }
 

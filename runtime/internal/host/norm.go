@@ -35,6 +35,7 @@ func normGrad(l *launch, w *workspace) {
 	width := l.in[1].elements
 	vector := func() []float64 { return take[float64](w, width) }
 	gain, row, g, addend, dGain, dBias := readAll[float64](w, l.in[1]), vector(), vector(), vector(), vector(), vector()
+	totals := vector()
 	for i := range l.in[0].elements / width {
 		readRow(row, l.in[0], i)
 		readRow(g, l.in[2], i)
@@ -53,11 +54,15 @@ func normGrad(l *launch, w *workspace) {
 		}
 		for j, n := range row {
 			row[j] = scale*(g[j]-n*along) + addend[j]
+			totals[j] += row[j]
 		}
 		writeRow(l.out[0], i, row)
 	}
 	writeRow(l.out[1], 0, dGain)
 	writeRow(l.out[2], 0, dBias)
+	if l.TotalsRows() {
+		writeRow(l.out[3], 0, totals)
+	}
 	scaleOfNorm(l, w)
 }
 

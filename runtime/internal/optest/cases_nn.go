@@ -54,29 +54,32 @@ func normCase(variant string, centered bool, operands ...operand) Case {
 		}}
 }
 
-// normGradCase covers the addend, which no gradient rule uses.
+// normGradCase covers the addend and the totals, which no gradient rule uses.
 func normGradCase() Case {
 	const rows, width = 3, 8
 	matrix := data(rows, width).noGrad()
 	return Case{Name: "norm_grad addend", DTypes: floats, operands: []operand{matrix, data(width).noGrad(), matrix, matrix},
-		build: apply(ir.NormGrad, ir.NormGradAttrs{NormAttrs: ir.NormAttrs{Eps: eps}, Epilogue: ir.Epilogue{ir.AddTensor}}),
+		build: apply(ir.NormGrad, ir.NormGradAttrs{NormAttrs: ir.NormAttrs{Eps: eps}, Epilogue: ir.Epilogue{ir.AddTensor}, Totals: true}),
 		want: func(e env) []tensor {
 			x, gain, dy, wide := e.x[0], e.x[1], e.x[2], ir.Wide(e.setup.DType)
 			rms := func(row int64) float64 {
 				_, deviation := moments(x, []int64{row, 0}, false)
 				return deviation
 			}
+			dx := func(i []int64) float64 {
+				through := sum(width, func(j int64) float64 { return dy.at(i[0], j) * gain.at(j) * x.at(i[0], j) })
+				return e.x[3].at(i...) + dy.at(i...)*gain.at(i...)/rms(i[0]) - through*x.at(i...)/width/math.Pow(rms(i[0]), 3)
+			}
 			return []tensor{
-				x.like(func(i []int64) float64 {
-					through := sum(width, func(j int64) float64 { return dy.at(i[0], j) * gain.at(j) * x.at(i[0], j) })
-					return e.x[3].at(i...) + dy.at(i...)*gain.at(i...)/rms(i[0]) -
-						through*x.at(i...)/width/math.Pow(rms(i[0]), 3)
-				}),
+				x.like(dx),
 				tabulate(wide, gain.shape, func(i []int64) float64 {
 					return sum(rows, func(r int64) float64 { return dy.at(r, i[0]) * x.at(r, i[0]) / rms(r) })
 				}),
 				tabulate(wide, gain.shape, func(i []int64) float64 {
 					return sum(rows, func(r int64) float64 { return dy.at(r, i[0]) })
+				}),
+				tabulate(wide, gain.shape, func(i []int64) float64 {
+					return sum(rows, func(r int64) float64 { return dx([]int64{r, i[0]}) })
 				}),
 			}
 		}}
