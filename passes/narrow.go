@@ -52,7 +52,7 @@ func widensGradient(n *ir.Node) bool {
 	if n.Op != ir.Cast || fixed(n) || n.Out[0].Type.DType != ir.F32 || n.In[0].Type.DType.Size() != 2 {
 		return false
 	}
-	product := unlabelled(n.In[0]).Node
+	product := n.In[0].Base().Node
 	return product.Op == ir.GroupedOuter || product.Op == ir.MatMul && product.Phase == ir.Backward
 }
 

@@ -19,20 +19,55 @@ const (
 // of 100 or a width of 1,001. It fills the operands up with zeros, which add nothing to any sum, and cuts the results
 // back with a slice. Lowering has an elementwise kernel, such as a weight's cast, write its padded form directly.
 func pad(g *ir.Graph, c *Config) {
-	p := padder{made: map[paddedValue]*ir.Value{}}
-	edit(g, func(e *editor, n *ir.Node) bool {
-		in, out := alignedDims(n)
+	needsPadding := func(n *ir.Node) bool {
+		in, _ := alignedDims(n)
 		ragged := false
 		for i, dims := range in {
 			ragged = ragged || !slices.Equal(roundedUp(n.In[i].Local, dims), n.In[i].Local)
 		}
-		if !ragged || n.In[0].Type.DType.Size() != 2 || n.Flops() < leastPaddedFlops && !c.forces("pad") {
-			return true
-		}
+		return ragged && n.In[0].Type.DType.Size() == 2 && (n.Flops() >= leastPaddedFlops || c.forces("pad"))
+	}
+	if !slices.ContainsFunc(g.Nodes, needsPadding) {
+		return
+	}
+	p := padder{made: map[paddedValue]*ir.Value{}}
+	// Padding the tokens copies less than padding a row for each of their experts.
+	users, feedsPadded := g.Users(), make([]bool, len(g.Nodes))
+	for _, n := range g.Nodes {
+		feedsPadded[n.ID] = n.Op == ir.Dispatch && n.Out[0].Local[1]%alignedElements != 0 && slices.ContainsFunc(users[n.Out[0].ID], needsPadding)
+	}
+	edit(g, func(e *editor, n *ir.Node) bool {
 		p.editor = e
+		in, out := alignedDims(n)
+		switch {
+		case needsPadding(n):
+		case feedsPadded[n.ID]:
+			in, out = [][]int{nil, nil, {1}}, [][]int{{1}}
+		default:
+			if in, out = p.followingDims(n); in == nil {
+				return true
+			}
+		}
 		p.padNode(n, in, out)
 		return false
 	})
+}
+
+// followingDims is alignedDims for a node that needs no padding, but can work on the padded results of others, which
+// spares their copies.
+func (p padder) followingDims(n *ir.Node) (in, out [][]int) {
+	hasPadded := func(i int) bool {
+		return len(n.In[i].Local) == 2 && p.made[paddedValue{unlabelled(n.In[i]), 1, n.Section, n.Stream}] != nil
+	}
+	switch {
+	case n.Op == ir.Add && hasPadded(0) && hasPadded(1) && slices.Equal(n.In[0].Local, n.In[1].Local):
+		return [][]int{{1}, {1}}, [][]int{{1}}
+	case n.Op == ir.Combine && hasPadded(2):
+		return [][]int{nil, nil, {1}}, [][]int{{1}}
+	case n.Op == ir.ChoiceDots && hasPadded(1):
+		return [][]int{nil, {1}, {1}}, [][]int{nil}
+	}
+	return nil, nil
 }
 
 // alignedDims lists the dimensions of the leading operands, and of each result, that the node's fast kernel needs aligned.
@@ -113,9 +148,9 @@ func (p padder) padNode(n *ir.Node, in, out [][]int) {
 				v = p.add(n, ir.Slice, ir.SliceAttrs{Dim: d, Size: size}, grown(old, resized(v.Local, d, size)), v)
 			}
 		}
-		// The backward pass of attention can read the padded result as it is, because it has zeros there.
-		if n.Op == ir.Attention && i == 0 {
-			p.made[paddedValue{unlabelled(v), len(v.Local) - 1, n.Section, n.Stream}] = wider.Out[i]
+		// Others can read a padded result as it is, because it has zeros there.
+		if last := len(v.Local) - 1; v != wider.Out[i] && slices.Equal(v.Local[:last], wider.Out[i].Local[:last]) {
+			p.made[paddedValue{unlabelled(v), last, n.Section, n.Stream}] = wider.Out[i]
 		}
 		p.alias(old, v)
 	}

@@ -39,3 +39,21 @@ func TestBothPassesOfAttentionShareTheirPaddedHeads(t *testing.T) {
 	require.Equal(t, "concat concat concat attention concat attention_grad", g.ops())
 	require.EqualValues(t, 104, g.all(ir.AttentionGrad)[0].Out[0].Local[4])
 }
+
+func TestExpertsOfAnOddWidthPadTheirTokensAndNotTheirRows(t *testing.T) {
+	g := parse(t, `
+		%x: bf16[512, 1001] = input name="x"
+		%w: bf16[1001, 4, 1001] = input name="w"
+		%places: i32[512, 2] = input name="places"
+		%tokens: i32[1024] = input name="tokens"
+		%ends: i32[4] = input name="ends"
+		%rows = dispatch %places %tokens %x
+		%a = grouped_matmul %rows %w %ends size=1024
+		%b = grouped_matmul %a %w %ends size=1024
+		%sum = add %a %b
+		%y = combine %places %tokens %sum
+		output %y name="y"
+	`).apply("pad")
+	require.Equal(t, "concat dispatch concat concat grouped_matmul grouped_matmul add combine", g.ops())
+	require.Equal(t, []int64{512, 1024}, g.all(ir.Combine)[0].Out[0].Local)
+}

@@ -20,7 +20,7 @@ const sharedTrips = 8
 
 // A thread needs about bytesInFlight of loads under way for the memory to run at full speed. If a pack of each
 // operand comes to less, the thread loads several packs ahead.
-const bytesInFlight, mostPacksAhead = 32, 8
+const bytesInFlight, mostPacksAhead = 32, 16
 
 func elementwise(in *lir.Instr, t Target) []Launch {
 	return []Launch{mapRegion(in.Node.Region(), in.In, in.Out, t)}
