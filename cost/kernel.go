@@ -97,7 +97,26 @@ func (g *GPU) matMulYield(n *ir.Node) float64 {
 	rows, columns := shape[len(shape)-2], shape[len(shape)-1]
 	padded := paddedEdge(rows) * paddedEdge(columns)
 	tiles := float64(ir.Product(shape[:len(shape)-2])) * padded / (matMulTile * matMulTile) * max(1, inner/splitInner)
+	if g.Capability() == kernels.Hopper && len(shape) == 2 && inner >= splitInner && n.In[0].Type.DType.Size() == 2 {
+		padded = max(padded, g.coveredByWaves(rows, columns))
+	}
 	return float64(rows*columns) / padded * inner / (inner + g.MatmulRamp) * tiles / (tiles + g.MatmulTail*float64(g.Multiprocessors))
+}
+
+// coveredByWaves is the elements of the fewest whole waves of cuBLASLt's large tiles on Hopper that cover a result. Long
+// products measure as if they worked on all of those. The library evens out a few waves, or a poor fit, by other means.
+func (g *GPU) coveredByWaves(rows, columns int64) float64 {
+	const leastWaves, worstFit = 2, 1.08
+	wanted, atOnce := float64(rows*columns), int64(g.Multiprocessors)
+	if wanted < float64(leastWaves*atOnce*kernels.LoopTileRows*kernels.LoopTileColumns) {
+		return wanted
+	}
+	covered := wanted * worstFit
+	for _, tile := range [...][2]int64{{128, 256}, {256, 128}, {192, 192}, {320, 128}, {128, 320}} {
+		waves := ir.CeilDiv(ir.CeilDiv(rows, tile[0])*ir.CeilDiv(columns, tile[1]), atOnce)
+		covered = min(covered, float64(waves*atOnce*tile[0]*tile[1]))
+	}
+	return covered
 }
 
 func paddedEdge(size int64) float64 {
