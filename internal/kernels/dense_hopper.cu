@@ -15,7 +15,7 @@ struct Depth { i32 pair, element; };
 constexpr int STRIPE = 8; // so a wave of clusters covers about a square
 
 struct Dense {
-  static constexpr bool A_ALONG_K = A_BY_ROWS, B_ALONG_K = B_BY_COLUMNS;
+  static constexpr bool A_ALONG_K = A_BY_ROWS, B_ALONG_K = B_BY_COLUMNS, PREFETCHES = true;
 
   const Factors& factors;
   i32 m, columns; // columns counts those of one part

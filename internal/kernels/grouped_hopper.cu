@@ -5,6 +5,7 @@ constexpr int STRIPE = 16;
 
 struct Grouped {
   static constexpr bool A_ALONG_K = !OUTER, B_ALONG_K = TRANSPOSED;
+  static constexpr bool PREFETCHES = false; // it measures no faster here
 
   const TensorMap &a, &b;
   const i32* ends;

@@ -109,6 +109,10 @@ INLINE void copy_panel(u32 to, Corner from, Barrier& barrier) {
                : "memory");
 }
 
+INLINE void prefetch_panel(Corner from) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&from.map), "r"(from.element), "r"(from.line), "r"(from.matrix));
+}
+
 // broadcast_panel is copy_panel into each of the cluster's BLOCKS, for one read of the L2 cache.
 template <int BLOCKS> INLINE void broadcast_panel(u32 to, Corner from, Barrier& barrier) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"

@@ -118,6 +118,17 @@ struct Shifts {
   }
 };
 
+// The stages do not cover the latency of a memory that the epilogue keeps busy, so a later step is called into the
+// L2 cache. The tiles that share a panel take turns at that.
+constexpr int PREFETCHED_STEPS = 4, TURNS = 8;
+
+template <class Problem> INLINE void prefetch_step(const Problem& problem, const Tile& tile, i32 step) {
+  if ((tile.row / (CLUSTER * TILE_ROWS) + step) % TURNS == 0) {
+    UNROLLED(i, B_PANELS / CLUSTER) prefetch_panel(problem.b_corner(tile, step, i * CLUSTER + blockIdx.x % CLUSTER));
+  }
+  if ((tile.column / TILE_COLUMNS + step) % TURNS == 0) UNROLLED(i, MULTIPLIERS) prefetch_panel(problem.a_corner(tile, step, i));
+}
+
 // One thread claims the tiles and drives TMA.
 template <class Problem> INLINE void run_loader(Shared& shared, Problem problem, u32* claimed, Shifts shifts) {
   Cursor<QUEUED_CLAIMS> claims{shared.claim_ring};
@@ -146,6 +157,7 @@ template <class Problem> INLINE void run_loader(Shared& shared, Problem problem,
         if (CLUSTER > 1) broadcast_panel<CLUSTER>(to, problem.b_corner(tile, step, panel), stage.filled());
         else copy_panel(to, problem.b_corner(tile, step, panel), stage.filled());
       }
+      if (Problem::PREFETCHES && step + PREFETCHED_STEPS < tile.steps()) prefetch_step(problem, tile, step + PREFETCHED_STEPS);
     }
   }
   // A block must stay for as long as others arrive at its barriers.
