@@ -23,6 +23,7 @@ func TestPaddingAndFusedProductsKeepTheNumbers(t *testing.T) {
 		"gpt-oss": open(t, "testdata/gpt-oss"), "llama4": open(t, "testdata/llama4"), "deepseek-v3": open(t, "testdata/deepseek-v3"),
 		"dense":           modelOf(t, smallLlama, aligned),
 		"odd with biases": modelOf(t, smallGPT2, config{"n_positions": seq}),
+		"with biases":     modelOf(t, smallGPT2, config{"n_positions": seq, "n_inner": 16}),
 	} {
 		data, recipe := tokens.Random(int64(model.Vocabulary()), 1), nn.Recipe{DType: graph.BF16}
 		setups := []setup{
