@@ -1,9 +1,14 @@
 package cuda
 
 import (
+	"bytes"
 	"math"
 	"slices"
 	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/kernels"
@@ -133,4 +138,32 @@ func TestDenseKernelOfOtherGPUsMatchesTheHost(t *testing.T) {
 		traceEveryOperand(b, ir.F16, 136, 16, 24)
 	})
 	matchHost(t, plan, open(t, plan, Options{}))
+}
+
+// Blocks retire only in products that are too large for the host, so the comparison is with blocks that stay.
+func TestBlocksThatMakeWayForCollectivesLeaveNoTileOut(t *testing.T) {
+	needGPU(t)
+	const m, k, n = 16_000, 8192, 1000
+	results := func(communicates bool) (all [][]byte) {
+		r := open(t, lowered(t, twoRanks, func(b *tracer) {
+			x := b.input(ir.BF16, m, k)
+			b.outputs(geluGrad(b, x, b.input(ir.BF16, k, n), b.input(ir.BF16, m, n))...)
+			b.outputs(b.op(ir.GroupedMatMul, x, b.input(ir.BF16, n, 3, k), b.integers(700, 700, m-5)))
+			if communicates {
+				summing(b)
+			}
+		}), Options{StandIn: taking(time.Millisecond)})
+		require.Equal(t, communicates, r.target.Communicates)
+		prime(t, r, r.program, 0)
+		require.NoError(t, r.Start(t.Context(), twoSteps(r.program)))
+		require.NoError(t, r.Wait(t.Context()))
+		for _, tensor := range r.program.Tensors {
+			if tensor.Op == ir.Output {
+				all = append(all, make([]byte, tensor.Span.Bytes))
+				require.NoError(t, r.Read(tensor.Span.Offset, all[len(all)-1]))
+			}
+		}
+		return all[:3]
+	}
+	assert.True(t, slices.EqualFunc(results(false), results(true), bytes.Equal))
 }
