@@ -24,7 +24,7 @@ var all = []Kernel{
 		Workspace: denseWorkspace, Price: Price{Class: Scalar, Efficiency: 0.025},
 	},
 	{
-		Name: "thin_matmul_grad", Ops: ops(ir.ThinMatMulGrad), Generate: thinGrad, RunsOn: since(Ampere), Refuses: thinGradRefuses,
+		Name: "thin_matmul_grad", Ops: ops(ir.ThinMatMulGrad), Generate: thinGrad, RunsOn: sinceAmpere, Refuses: thinGradRefuses,
 		ReadsOthers: MatrixRows, Alignment: packBytes, Workspace: thinGradWorkspace, Price: Price{Class: MatMul},
 	},
 	{
@@ -44,7 +44,7 @@ var all = []Kernel{
 	{Name: "quantize", Ops: ops(ir.Quantize), Generate: quantize, ReadsOthers: AnyStrides, Writes: LastDense, Price: Price{Class: Stream}},
 
 	{
-		Name: "cudnn_attention", Ops: ops(ir.Attention), Library: CuDNN, RunsOn: since(Ampere), Refuses: cudnnRefuses,
+		Name: "cudnn_attention", Ops: ops(ir.Attention), Library: CuDNN, RunsOn: sinceAmpere, Refuses: cudnnRefuses,
 		Reads: queriesKeysValues, Alignment: packBytes, Workspace: cudnnWorkspace, Price: Price{Class: Attention},
 	},
 	{
@@ -52,7 +52,7 @@ var all = []Kernel{
 		Reads: queriesKeysValues, Price: Price{Class: Scalar, Efficiency: 0.17},
 	},
 	{
-		Name: "cudnn_attention_grad", Ops: ops(ir.AttentionGrad), Library: CuDNN, RunsOn: since(Ampere), Refuses: cudnnRefuses,
+		Name: "cudnn_attention_grad", Ops: ops(ir.AttentionGrad), Library: CuDNN, RunsOn: sinceAmpere, Refuses: cudnnRefuses,
 		Reads: queriesKeysValues, Writes: TokenRows, Alignment: packBytes, Workspace: cudnnGradWorkspace, Price: Price{Class: AttentionGrad},
 	},
 	{
@@ -65,7 +65,7 @@ var all = []Kernel{
 		Writes: MatrixRows, Alignment: packBytes, Workspace: tileCounterWorkspace, Price: Price{Class: HopperGroupedMatMul},
 	},
 	{
-		Name: "tiled_grouped_matmul", Ops: groupedOps, Generate: groupedAmpere, RunsOn: since(Ampere), Refuses: tiledGroupedRefuses,
+		Name: "tiled_grouped_matmul", Ops: groupedOps, Generate: groupedAmpere, RunsOn: sinceAmpere, Refuses: tiledGroupedRefuses,
 		Writes: MatrixRows, Alignment: packBytes, Price: Price{Class: GroupedMatMul},
 	},
 	{
@@ -109,6 +109,4 @@ func only(generation Capability) func(Capability) bool {
 	return func(c Capability) bool { return c == generation }
 }
 
-func since(oldest Capability) func(Capability) bool {
-	return func(c Capability) bool { return c >= oldest }
-}
+func sinceAmpere(c Capability) bool { return c >= Ampere }

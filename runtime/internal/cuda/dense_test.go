@@ -105,7 +105,7 @@ func denseExamples() []example {
 	return []example{
 		single(func(b *tracer) { traceMLPs(b, ir.BF16, 1301, 328, 136) }, "dense, ragged"),
 		single(func(b *tracer) { traceMLPs(b, ir.BF16, 9999, 8, 264) }, "dense, many short tiles"),
-		single(func(b *tracer) { traceMLPs(b, ir.BF16, 1, 520, 136) }, "dense, one row"),
+		single(func(b *tracer) { traceMLPs(b, ir.F16, 1, 520, 136) }, "dense, one row"),
 		single(func(b *tracer) { traceEveryOperand(b, ir.F16, 392, 64, 264) }, "dense, every operand"),
 		single(func(b *tracer) {
 			b.outputs(geluGrad(b, b.input(ir.F32, 130, 7), b.input(ir.F32, 7, 5), b.input(ir.F32, 130, 5))...)
