@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/fake/simulate"
+	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/internal/perf"
 )
@@ -117,6 +118,9 @@ func (p *Program) Estimate() Estimate {
 		e.Assumes = append(e.Assumes, p.profile.FP8Assumptions()...)
 	}
 	e.Assumes = append(e.Assumes, p.routingAssumptions()...)
+	if slices.ContainsFunc(job.Programs, packs) {
+		e.Assumes = append(e.Assumes, "attention on packed rows costs as much as on one long sequence; short examples cost less")
+	}
 	var slowest perf.Step
 	var flops float64
 	steps := simulate.Plan(p.result.Plan, p.target)
@@ -159,4 +163,8 @@ func (p *Program) memorySplit() MemorySplit {
 	return MemorySplit{
 		split[lir.Parameter], split[lir.Gradient], split[lir.Optimizer], split[lir.Activation], split[lir.Buffer],
 	}
+}
+
+func packs(g *ir.Graph) bool {
+	return slices.ContainsFunc(g.Nodes, func(n *ir.Node) bool { return n.Op == ir.Attention && n.Attrs.(ir.AttentionAttrs).Segmented })
 }

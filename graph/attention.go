@@ -33,14 +33,19 @@ type AttentionOptions struct {
 	Sinks Value
 	// Segments, if set, is an i32 id for each position [batch, seq], in the order of the queries. A query sees
 	// only the keys with its own id, so that examples can be packed into one sequence. It needs as many keys as queries.
+	// A negative id marks padding, which gives zeros. On a GPU, a row is fast only if each id's positions are adjacent.
 	Segments Value
+	// Bias, if set, is added to the scores after the soft cap, and has a gradient. Mask, if set, is a Bool that is true
+	// where a query may see a key. Each broadcasts to [batch, heads, seq, keys], and neither goes with Zigzag. A bias
+	// below -500,000, such as -Inf, hides its key as the mask does. A query that sees no key gives zeros.
+	Bias, Mask Value
 }
 
 func (x Value) isSet() bool { return x.b != nil }
 
-// attentionOperands are what attention reads. Sinks and segments may be unset.
+// attentionOperands are what attention reads. All but q, k and v may be unset.
 type attentionOperands struct {
-	q, k, v, sinks, querySegments, keySegments Value
+	q, k, v, sinks, querySegments, keySegments, bias Value
 }
 
 // Attention attends from the queries x [batch, seq, heads, size] to k [batch, keys, kvHeads, size] and v [batch, keys,
@@ -70,6 +75,9 @@ func (x Value) Attention(k, v Value, o AttentionOptions) Value {
 	in := attentionOperands{q: x.Reshape(batch, seq, kvHeads, heads/kvHeads, size), k: k, v: v, querySegments: o.Segments, keySegments: o.Segments}
 	if attrs.Sinks {
 		in.sinks = o.Sinks.Cast(DType(ir.Wide(x.v.Type.DType))).Reshape(kvHeads, heads/kvHeads)
+	}
+	if o.Bias.isSet() || o.Mask.isSet() {
+		in, attrs = in.withBias(attrs, o.Bias, o.Mask)
 	}
 	var out Value
 	switch {
@@ -103,6 +111,12 @@ func (x Value) checkAttention(k, v Value, o AttentionOptions, fused bool) {
 		x.b.Fail("attention: it needs a sink for each of %d heads, not %v", shape[2], o.Sinks)
 	case o.Segments.isSet() && (o.Segments.DType() != I32 || !slices.Equal(o.Segments.Shape(), shape[:2]) || shape[1] != keys[1]):
 		x.b.Fail("attention: segments must be i32 [batch, seq], with as many keys as queries (got %v for %v; %v)", o.Segments, x, k)
+	case o.Zigzag && (o.Bias.isSet() || o.Mask.isSet()):
+		x.b.Fail("attention: a zigzag takes neither a bias nor a mask")
+	case o.Bias.isSet() && (!o.Bias.v.Type.DType.IsFloat() || !o.Bias.broadcastsTo(shape[0], shape[2], shape[1], keys[1])):
+		x.b.Fail("attention: the bias must be floating-point, and broadcast to [batch, heads, seq, keys] (got %v for %v; %v)", o.Bias, x, k)
+	case o.Mask.isSet() && (o.Mask.DType() != Bool || !o.Mask.broadcastsTo(shape[0], shape[2], shape[1], keys[1])):
+		x.b.Fail("attention: the mask must be bool, and broadcast to [batch, heads, seq, keys] (got %v for %v; %v)", o.Mask, x, k)
 	}
 }
 
@@ -117,10 +131,13 @@ func (in attentionOperands) fused(attrs ir.AttentionAttrs) Value {
 	if attrs.Segmented {
 		operands = append(operands, in.querySegments, in.keySegments)
 	}
+	if attrs.Biased {
+		operands = append(operands, in.bias)
+	}
 	return in.q.with(in.q.here().Apply(ir.Attention, attrs, in.q.b.unwrap(operands...)...))
 }
 
-// chunkByChunk takes each chunk for a sequence of its own, which any kernel can then serve.
+// chunkByChunk takes each chunk for a sequence of its own, which spares the kernel any search for their borders.
 func (in attentionOperands) chunkByChunk(attrs ir.AttentionAttrs) Value {
 	cut := func(v Value) Value { return v.Reshape(slices.Concat([]int{-1, int(attrs.Chunk)}, v.Shape()[2:])...) }
 	in.q, in.k, in.v = cut(in.q), cut(in.k), cut(in.v)
@@ -179,28 +196,20 @@ func (in attentionOperands) zigzag(attrs ir.AttentionAttrs) Value {
 
 // unfused works on scores [batch, kvHeads, group, seq, keys].
 func (in attentionOperands) unfused(a ir.AttentionAttrs, dropout float64) Value {
-	b, batch, seq, keys := in.q.b, in.q.Shape()[0], in.q.Shape()[1], in.k.Shape()[1]
+	keys := in.k.Shape()[1]
 	byHead := func(v Value) Value { return v.Reshape(slices.Insert(v.Shape(), 3, 1)...).Transpose(0, 2, 3, 1, 4) }
 	scores := in.q.Transpose(0, 2, 3, 1, 4).MatMul(byHead(in.k).Transpose()).wide().Scale(a.Scale)
 	if a.SoftCap > 0 {
 		scores = scores.Scale(1 / a.SoftCap).Tanh().Scale(a.SoftCap)
 	}
+	if a.Biased {
+		scores = scores.Add(in.bias)
+	}
 	if a.Causal {
-		query, key := b.Iota(I32, []int{seq, 1}, Layout{}, 0).Shift(float64(keys-seq)), b.Iota(I32, []int{keys}, Layout{}, 0)
-		back := query.Sub(key)
-		seen := back.AtLeast(back.like(0))
-		if a.Window > 0 {
-			seen = seen.And(back.Less(back.like(float64(a.Window))))
-		}
-		if a.Chunk > 0 {
-			chunk := key.like(float64(a.Chunk))
-			seen = seen.And(query.Div(chunk).Equal(key.Div(chunk)))
-		}
-		scores = seen.Select(scores, scores.like(math.Inf(-1)))
+		scores = in.inBand(a).Select(scores, scores.like(math.Inf(-1)))
 	}
 	if a.Segmented {
-		together := in.querySegments.Reshape(batch, 1, 1, seq, 1).Equal(in.keySegments.Reshape(batch, 1, 1, 1, keys))
-		scores = together.Select(scores, scores.like(math.Inf(-1)))
+		scores = in.together().Select(scores, scores.like(math.Inf(-1)))
 	}
 	var weights Value
 	if a.Sinks {
@@ -209,6 +218,9 @@ func (in attentionOperands) unfused(a ir.AttentionAttrs, dropout float64) Value 
 		weights = scores.Concat(4, sinks).Softmax(-1).Slice(4, 0, keys)
 	} else {
 		weights = scores.Softmax(-1)
+	}
+	if a.Segmented {
+		weights = in.isReal().Select(weights, weights.like(0))
 	}
 	return weights.Cast(in.q.DType()).Dropout(dropout).MatMul(byHead(in.v)).Transpose(0, 3, 1, 2, 4)
 }

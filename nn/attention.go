@@ -19,6 +19,9 @@ type Attention struct {
 	Rotary *Rotary
 	// Sinks, unless nil, is a parameter with a score for each query head; see graph.AttentionOptions.Sinks.
 	Sinks *Param
+	// Bias and Mask, unless nil, are given the layer's input, and return values that broadcast to [sequences, heads, length,
+	// length], by position on any mesh. They join the causal mask; see graph.AttentionOptions.Bias.
+	Bias, Mask Layer
 	// Options gives the scale, the window, the chunk, the soft cap and the dropout. The recipe and the mesh decide the rest.
 	Options graph.AttentionOptions
 }
@@ -38,11 +41,21 @@ func (a *Attention) Apply(x graph.Value) graph.Value {
 	if a.Rotary != nil {
 		q, k = a.Rotary.Apply(q), a.Rotary.Apply(k)
 	}
-	options := a.Options
+	options := withBias(a.Options, a.Bias, a.Mask, x)
 	if a.Sinks != nil {
 		options.Sinks = a.Sinks.Value()
 	}
 	return a.Output.Apply(s.attend(q, k, v, options))
+}
+
+func withBias(o graph.AttentionOptions, bias, mask Layer, x graph.Value) graph.AttentionOptions {
+	if bias != nil {
+		o.Bias = bias.Apply(x)
+	}
+	if mask != nil {
+		o.Mask = mask.Apply(x)
+	}
+	return o
 }
 
 // LatentAttention is DeepSeek's multi-head latent attention. It makes every head's keys and values from one short
@@ -54,8 +67,9 @@ type LatentAttention struct {
 	Query, Compress, Expand, Output Layer
 	KeySize, RotarySize, ValueSize  int
 	Rotary                          *Rotary
-	// Options is as in Attention.
-	Options graph.AttentionOptions
+	// Bias, Mask and Options are as in Attention.
+	Bias, Mask Layer
+	Options    graph.AttentionOptions
 }
 
 // Apply applies the layer to a row for each token of the Sequences.
@@ -69,7 +83,7 @@ func (a *LatentAttention) Apply(x graph.Value) graph.Value {
 	k, v := cutLast(s.heads(a.Expand.Apply(latent), a.KeySize+a.ValueSize), a.KeySize)
 	shared = a.Rotary.Apply(s.heads(shared.Reshard(s.rows()), a.RotarySize))
 	k = k.Concat(3, shared.Expand(turning.Shape()...))
-	return a.Output.Apply(s.attend(q, k, v, a.Options))
+	return a.Output.Apply(s.attend(q, k, v, withBias(a.Options, a.Bias, a.Mask, x)))
 }
 
 // cutLast cuts x in two along its last dimension.

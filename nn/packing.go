@@ -56,10 +56,12 @@ func (s *Sequences) placedExamplePositions() graph.Value {
 
 // segments names each token's example by the column in which it starts. If chunk is not 0, every so many tokens of
 // an example are a segment of their own, since chunks count from the start of the example and not of the row.
+// Padding keeps its negative id, so attention passes over it.
 func (s *Sequences) segments(chunk int) graph.Value {
 	offset := s.examplePositions()
 	if chunk > 0 {
 		offset = offset.Sub(offset.Div(s.b.Scalar(graph.I32, float64(chunk))).Scale(float64(chunk)))
 	}
-	return s.columns().Sub(offset)
+	padding := s.b.Scalar(graph.I32, Padding)
+	return s.packing.current().Equal(padding).Select(padding, s.columns().Sub(offset))
 }

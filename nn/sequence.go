@@ -168,12 +168,12 @@ func (s *Sequences) attend(q, k, v graph.Value, o graph.AttentionOptions) graph.
 	if s.packing != nil {
 		o.Segments, o.Chunk = s.reorder(s.segments(o.Chunk), s.positions), 0
 	}
-	if o.Unfused || s.b.DropoutRate(o.Dropout) > 0 {
+	if o.Unfused || s.b.DropoutRate(o.Dropout) > 0 || o.Bias != (graph.Value{}) || o.Mask != (graph.Value{}) {
 		if s.packing != nil {
 			o.Segments = s.reorder(o.Segments, s.homes)
 		}
-		// This form computes every score, so the ranks' work is equal in any order. It takes the tokens
-		// in the order of their positions, so that dropout does not depend on cp.
+		// Under cp these forms compute every score, so the ranks' work is equal in any order. They take the tokens
+		// in the order of their positions, so that dropout, a bias and a mask do not depend on cp.
 		out = s.reorder(s.reorder(q, s.homes).Attention(s.reorder(k, s.homes), s.reorder(v, s.homes), o), s.positions)
 	} else {
 		o.Zigzag = true

@@ -23,7 +23,7 @@ func pad(g *ir.Graph, c *Config) {
 		in, _ := alignedDims(n)
 		ragged := false
 		for i, dims := range in {
-			ragged = ragged || !slices.Equal(roundedUp(n.In[i].Local, dims), n.In[i].Local)
+			ragged = ragged || !slices.Equal(roundedUp(n, n.In[i].Local, dims), n.In[i].Local)
 		}
 		return ragged && n.In[0].Type.DType.Size() == 2 && (n.Flops() >= leastPaddedFlops || c.forces("pad"))
 	}
@@ -105,11 +105,15 @@ func alignedMatMulDims(aFlipped, bFlipped bool) (in, out [][]int) {
 }
 
 // roundedUp leaves the aligned sizes as they are. A long one goes on to whole cache lines, which costs little more.
-func roundedUp(shape []int64, dims []int) []int64 {
+func roundedUp(n *ir.Node, shape []int64, dims []int) []int64 {
 	shape = slices.Clone(shape)
+	aligned := int64(alignedElements)
+	if a, attends := n.Attrs.(ir.AttentionAttrs); attends && a.Ragged() {
+		aligned *= 2 // as cuDNN's ragged attention needs
+	}
 	for _, d := range dims {
-		grain := int64(alignedElements)
-		if shape[d]%alignedElements != 0 && shape[d] > longRow {
+		grain := aligned
+		if shape[d]%aligned != 0 && shape[d] > longRow {
 			grain = lineElements
 		}
 		shape[d] = ir.CeilDiv(shape[d], grain) * grain
@@ -133,11 +137,11 @@ func (p padder) padNode(n *ir.Node, in, out [][]int) {
 	padded := slices.Clone(n.In)
 	for i, dims := range in {
 		v := n.In[i]
-		padded[i] = p.padded(n, v, roundedUp(v.Local, dims))
+		padded[i] = p.padded(n, v, roundedUp(n, v.Local, dims))
 	}
 	types := make([]ir.Type, len(n.Out))
 	for i, v := range n.Out {
-		types[i] = grown(v, roundedUp(v.Local, out[i]))
+		types[i] = grown(v, roundedUp(n, v.Local, out[i]))
 	}
 	wider := ir.NewNode(n.Op, n.Attrs, n.Context, padded, types...)
 	p.nodes = append(p.nodes, wider)

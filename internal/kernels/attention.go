@@ -2,6 +2,7 @@ package kernels
 
 import (
 	_ "embed"
+	"fmt"
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
@@ -11,6 +12,8 @@ import (
 var (
 	//go:embed attention.cu
 	attentionFile string
+	//go:embed attention_problem.cu
+	attentionProblemFile string
 	//go:embed sinks.cu
 	sinksFile string
 	//go:embed rotary.cu
@@ -23,30 +26,93 @@ const (
 	attentionShare = 8
 )
 
-// attentionLaunch runs an entry with a group of threads for each of so many rows of so many heads.
-func attentionLaunch(in *lir.Instr, t Target, entry string, heads, rows int64, pointers ...int64) Launch {
-	q, attrs := in.In[0], in.Node.Attrs.(ir.AttentionAttrs)
-	batch, seq, size, valueSize := q.Shape[0], q.Shape[1], q.Shape[4], in.In[2].Shape[3]
+// plainAttention launches attention.cu, on every row unless it has lists of leftovers.
+type plainAttention struct {
+	in            *lir.Instr
+	target        Target
+	queries, keys leftovers
+}
+
+// launch runs an entry with a group of threads for each of so many rows of so many heads.
+func (p plainAttention) launch(entry string, heads, rows int64, list leftovers, pointers ...int64) Launch {
+	in, listed := p.in, list != leftovers{}
+	batch, size, valueSize := in.In[0].Shape[0], in.In[0].Shape[4], in.In[2].Shape[3]
 	operands := slices.Concat(in.In, in.Out)
 	pack := min(packSize(size, operands...), packSize(valueSize, operands...))
 	lanes := powerOfTwo(ir.CeilDiv(max(size, valueSize), attentionShare), 1, warpThreads)
-	source := specialize(attentionFile, "using T = %v; constexpr int V = %d, SIZE = %d, VALUE_SIZE = %d, LANES = %d;\n"+
-		"constexpr bool CAUSAL = %t, CAPPED = %t, SEGMENTED = %t, SINKS = %t;\n#define GRADIENT %d",
-		q.DType, pack, size, valueSize, lanes, attrs.Causal, attrs.SoftCap > 0, attrs.Segmented, attrs.Sinks, flag(in.Node.Op == ir.AttentionGrad))
-	band, segments := in.Node.Band(t.Rank), []int64{0, 0}
-	if attrs.Segmented {
-		segments = addresses(in.In[len(in.In)-2:])
+	source := attentionSource(in, attentionFile, fmt.Sprintf("constexpr int V = %d, LANES = %d; constexpr bool LISTED = %t;", pack, lanes, listed))
+	blocks := heads * ir.CeilDiv(rows, attentionThreads/lanes)
+	if listed {
+		blocks = min(blocks, ir.CeilDiv(p.target.fullGrid(), batch))
 	}
-	args := slices.Concat(pointers, []int64{seq, in.In[1].Shape[1], band.First, band.Window, band.Chunk, q.Shape[2], q.Shape[3],
-		floatArg(attrs.Scale), floatArg(attrs.SoftCap)}, segments)
+	return source.launch(entry, batch*blocks, attentionThreads, slices.Concat(pointers, attentionProblem(in, p.target, blocks, list))...)
+}
+
+// attentionSource puts attention_problem.cu and its parameters before a kernel file with parameters of its own.
+func attentionSource(in *lir.Instr, file, parameters string) Source {
+	q, attrs := in.In[0], in.Node.Attrs.(ir.AttentionAttrs)
+	return specialize(file, "using T = %v; constexpr int SIZE = %d, VALUE_SIZE = %d;\n"+
+		"constexpr bool CAUSAL = %t, CAPPED = %t, SEGMENTED = %t, BIASED = %t;\n#define GRADIENT %d\n%s\n%s",
+		q.DType, q.Shape[4], in.In[2].Shape[3], attrs.Causal, attrs.SoftCap > 0, attrs.Segmented, attrs.Biased,
+		flag(in.Node.Op == ir.AttentionGrad), parameters, attentionProblemFile)
+}
+
+// attentionProblem gives the fields of a Problem, with so many blocks for each sequence.
+func attentionProblem(in *lir.Instr, t Target, blocks int64, list leftovers) []int64 {
+	q, attrs, band := in.In[0].Shape, in.Node.Attrs.(ir.AttentionAttrs), in.Node.Band(t.Rank)
+	return slices.Concat(
+		[]int64{q[1], in.In[1].Shape[1], band.First, band.Window, band.Chunk, q[2], q[3], floatArg(attrs.Scale), floatArg(attrs.SoftCap)},
+		segmentAddresses(in), biasArguments(in), []int64{blocks, list.counts, list.entries}, attentionPitches(in))
+}
+
+// attentionPitches are those of q, k and v, and then of their gradients. The forward pass has the first three again.
+func attentionPitches(in *lir.Instr) (pitches []int64) {
 	strided := in.In[:3]
 	if in.Node.Op == ir.AttentionGrad {
 		strided = slices.Concat(strided, in.Out)
 	}
 	for i := range 6 {
-		args = append(args, Pitch(strided[i%len(strided)]))
+		pitches = append(pitches, Pitch(strided[i%len(strided)]))
 	}
-	return source.launch(entry, batch*heads*ir.CeilDiv(rows, attentionThreads/lanes), attentionThreads, args...)
+	return pitches
+}
+
+// forward takes the address of the sinks, or 0.
+func (p plainAttention) forward(sinks int64) Launch {
+	shape, pointers := p.in.In[0].Shape, slices.Concat(addresses(p.in.In[:3]), []int64{sinks}, addresses(p.in.Out))
+	return p.launch("attention", shape[2]*shape[3], shape[1], p.queries, pointers...)
+}
+
+// backward needs room for a number for each query.
+func (p plainAttention) backward(deltas int64) []Launch {
+	in, shape := p.in, p.in.In[0].Shape
+	return []Launch{
+		p.launch("query_grad", shape[2]*shape[3], shape[1], p.queries, append(addresses(in.In[:6]), deltas, in.Out[0].Offset)...),
+		p.launch("key_grad", shape[2], in.In[1].Shape[1], p.keys,
+			append(addresses(in.In[:3], in.In[4:6]), deltas, in.Out[1].Offset, in.Out[2].Offset)...),
+	}
+}
+
+func segmentAddresses(in *lir.Instr) []int64 {
+	if !in.Node.Attrs.(ir.AttentionAttrs).Segmented {
+		return []int64{0, 0}
+	}
+	return addresses(in.In[len(in.In)-2:])
+}
+
+// biasArguments are the bias's address, and its strides along the batch, the key heads and a group's query heads.
+func biasArguments(in *lir.Instr) []int64 {
+	args := make([]int64, 4)
+	if in.Node.Attrs.(ir.AttentionAttrs).Biased {
+		bias := in.In[len(in.In)-1]
+		args[0] = bias.Offset
+		for d, size := range bias.Shape[:3] {
+			if size > 1 {
+				args[1+d] = bias.Strides[d]
+			}
+		}
+	}
+	return args
 }
 
 // Pitch is the stride between the tokens of an operand that satisfies ir.Pitch.
@@ -56,12 +122,14 @@ func Pitch(o lir.Operand) int64 {
 }
 
 func attention(in *lir.Instr, t Target) []Launch {
-	var sinks int64
-	if in.Node.Attrs.(ir.AttentionAttrs).Sinks {
-		sinks = in.In[3].Offset
+	return []Launch{plainAttention{in: in, target: t}.forward(sinksAddress(in))}
+}
+
+func sinksAddress(in *lir.Instr) int64 {
+	if !in.Node.Attrs.(ir.AttentionAttrs).Sinks {
+		return 0
 	}
-	pointers := append(addresses(in.In[:3]), sinks, in.Out[0].Offset, in.Out[1].Offset)
-	return []Launch{attentionLaunch(in, t, "attention", ir.Product(in.In[0].Shape[2:4]), in.In[0].Shape[1], pointers...)}
+	return in.In[3].Offset
 }
 
 // AddSinks completes an attention with sinks, whose results a library has computed without them.
@@ -79,12 +147,7 @@ func AddSinks(in *lir.Instr) Launch {
 func attentionGradWorkspace(n *ir.Node) int64 { return n.In[4].Bytes() }
 
 func attentionGrad(in *lir.Instr, t Target) []Launch {
-	shape, deltas := in.In[0].Shape, in.Scratch.Offset
-	return []Launch{
-		attentionLaunch(in, t, "query_grad", shape[2]*shape[3], shape[1], append(addresses(in.In[:6]), deltas, in.Out[0].Offset)...),
-		attentionLaunch(in, t, "key_grad", shape[2], in.In[1].Shape[1],
-			append(addresses(in.In[:3], in.In[4:6]), deltas, in.Out[1].Offset, in.Out[2].Offset)...),
-	}
+	return plainAttention{in: in, target: t}.backward(in.Scratch.Offset)
 }
 
 func rotary(in *lir.Instr, _ Target) []Launch {

@@ -68,8 +68,12 @@ func TestAMisalignedLaunchFindsASubstitute(t *testing.T) {
 func TestCuDNNTakesOnlyTheFeaturesThatOurGraphsExpress(t *testing.T) {
 	for _, c := range []struct {
 		size, valueSize int
+		gpu             Capability
 		attributes, why string
-	}{{192, 128, "", ""}, {256, 256, "soft_cap=50", ""}, {256, 128, "", "unequal sizes"}, {128, 128, "chunk=100", "chunks"}} {
+	}{
+		{192, 128, Hopper, "", ""}, {256, 256, Hopper, "soft_cap=50", ""}, {256, 128, Hopper, "", "unequal sizes"},
+		{128, 128, Hopper, "chunk=100", ""}, {128, 128, Ampere, "chunk=100", "uneven chunks"}, {72, 72, Hopper, "chunk=100", "multiples of 16"},
+	} {
 		job, err := ir.ParseJob("test", fmt.Appendf(nil, `lockstep graph 2
 			%%q: bf16[1, 256, 2, 1, %[1]d] = input name="q"
 			%%k: bf16[1, 256, 2, %[1]d] = input name="k"
@@ -77,8 +81,8 @@ func TestCuDNNTakesOnlyTheFeaturesThatOurGraphsExpress(t *testing.T) {
 			attention %%q %%k %%v scale=1 causal %[3]s`, c.size, c.valueSize, c.attributes))
 		require.NoError(t, err)
 		n := job.Programs[0].Nodes[3]
-		kernel := Select(n, Hopper)
+		kernel := Select(n, c.gpu)
 		assert.Equal(t, c.why != "", kernel.Fallback, c)
-		assert.Contains(t, kernel.WhyNotBetter(n, Hopper), c.why)
+		assert.Contains(t, kernel.WhyNotBetter(n, c.gpu), c.why)
 	}
 }

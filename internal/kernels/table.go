@@ -44,12 +44,21 @@ var all = []Kernel{
 	{Name: "quantize", Ops: ops(ir.Quantize), Generate: quantize, ReadsOthers: AnyStrides, Writes: LastDense, Price: Price{Class: Stream}},
 
 	{
+		// Its operands are dense, because cuDNN 9.14 faults on ragged ones that are parts of one tensor.
+		Name: "cudnn_ragged_attention", Ops: ops(ir.Attention), Library: CuDNN, RunsOn: hasRaggedAttention, Refuses: raggedRefuses,
+		Alignment: packBytes, Workspace: raggedWorkspace, Price: Price{Class: Attention},
+	},
+	{
 		Name: "cudnn_attention", Ops: ops(ir.Attention), Library: CuDNN, RunsOn: sinceAmpere, Refuses: cudnnRefuses,
 		Reads: queriesKeysValues, Alignment: packBytes, Workspace: cudnnWorkspace, Price: Price{Class: Attention},
 	},
 	{
 		Name: "plain_attention", Ops: ops(ir.Attention), Generate: attention, Fallback: true,
 		Reads: queriesKeysValues, Price: Price{Class: Scalar, Efficiency: 0.17},
+	},
+	{
+		Name: "cudnn_ragged_attention_grad", Ops: ops(ir.AttentionGrad), Library: CuDNN, RunsOn: hasRaggedAttention, Refuses: raggedRefuses,
+		Alignment: packBytes, Workspace: raggedWorkspace, Price: Price{Class: AttentionGrad},
 	},
 	{
 		Name: "cudnn_attention_grad", Ops: ops(ir.AttentionGrad), Library: CuDNN, RunsOn: sinceAmpere, Refuses: cudnnRefuses,

@@ -180,7 +180,7 @@ func (t *translation) attention() {
 	}
 	keys := n.In[1].Local[1]
 	limits := func(span int64) bool { return span > 0 && span < keys }
-	if !attrs.Segmented && !limits(attrs.Window) && !limits(attrs.Chunk) {
+	if !attrs.Segmented && !attrs.Biased && !limits(attrs.Window) && !limits(attrs.Chunk) {
 		o.Args = append(o.Args, numbered("is_causal", indicator(attrs.Causal)))
 		k := attention(o, t.attentionBackend)
 		// A shard of the queries sees more or fewer keys than half of them.

@@ -36,6 +36,12 @@ type Attention struct {
 	// GradPitches those in DQ, DK and DV. Zero stands for dense.
 	Pitches, GradPitches [3]int64
 
+	// Tokens and KeyTokens, if set, make the attention ragged. They are all the positions that Q and K have, among which
+	// each batch has its own offset and length on the device. Seq and Keys are then the longest. Gradients are dense.
+	Tokens, KeyTokens int64
+	// BiasBatch and BiasHeads, if set, are the first sizes of a bias for the scores. Each is 1, or the full size.
+	BiasBatch, BiasHeads int64
+
 	Scale  float32
 	Causal bool
 	Type   DataType
@@ -48,7 +54,25 @@ type Tensors struct {
 	Q, O, DQ, DO uintptr // [Batch, Seq, Heads, HeadSize]
 	K, V, DK, DV uintptr // [Batch, Seq, KVHeads, HeadSize]
 	Stats        uintptr // float32 [Batch, Heads, Seq]: log-sum-exp of the scaled scores
+	Bias         uintptr // float32 [BiasBatch, BiasHeads, Seq, Keys]
+
+	// Ragged attention has int32 [Batch] lengths. Its statistics are [Tokens, Heads]. The offsets are int64 [Batch+1], in
+	// elements, and do not fall: they are those of Q, K, V, O and DO, Stats, DQ, DK and DV. What no batch covers is undefined.
+	QueryLengths, KeyLengths uintptr
+	Offsets                  [8]uintptr
 }
+
+// These index Tensors.Offsets.
+const (
+	ofQ = iota
+	ofK
+	ofV
+	ofO
+	ofStats
+	ofDQ
+	ofDK
+	ofDV
+)
 
 func (a Attention) check(version int) error {
 	switch {
@@ -68,6 +92,8 @@ func (a Attention) check(version int) error {
 		return fmt.Errorf("%w: large keys with smaller values need version 9.11", ErrUnsupported)
 	case a.SoftCap > 0 && version < 90600:
 		return fmt.Errorf("%w: soft caps need version 9.6", ErrUnsupported)
+	case a.ragged() && version < 91000:
+		return fmt.Errorf("%w: packed sequences need version 9.10", ErrUnsupported)
 	case a.Seq == 1:
 		return fmt.Errorf("%w: the sequence has a single position", ErrUnsupported)
 	}
@@ -85,35 +111,66 @@ func (a Attention) keys() int64 { return cmp.Or(a.Keys, a.Seq) }
 
 func (a Attention) valueSize() int64 { return cmp.Or(a.ValueSize, a.HeadSize) }
 
+func (a Attention) ragged() bool { return a.Tokens > 0 }
+
 // layout presents [batch, room, heads, size] memory with heads before positions.
-func (a Attention) layout(heads, positions, room, size, pitch int64) layout {
+func (a Attention) layout(g *graph, of int, heads, positions, room, size, pitch int64) layout {
 	pitch = max(pitch, heads*size)
-	return layout{
+	l := layout{
 		dims:    extents{a.Batch, heads, positions, size},
 		strides: extents{max(room, positions) * pitch, size, pitch, 1},
 	}
+	if a.ragged() {
+		l.offsets = g.argument(packed(extents{a.Batch + 1, 1, 1, 1}), typeInt64, func(t *Tensors) uintptr { return t.Offsets[of] }).desc
+	}
+	return l
 }
 
-func (a Attention) queryLayout(pitch int64) layout {
-	return a.layout(a.Heads, a.Seq, 0, a.HeadSize, pitch)
+// layouts are those of Q, K and V, or of their gradients.
+func (a Attention) layouts(g *graph, first int, pitches [3]int64) (queries, keys, values layout) {
+	return a.layout(g, first, a.Heads, a.Seq, 0, a.HeadSize, pitches[0]),
+		a.layout(g, first+1, a.KVHeads, a.keys(), a.KeyRoom, a.HeadSize, pitches[1]),
+		a.layout(g, first+2, a.KVHeads, a.keys(), a.KeyRoom, a.valueSize(), pitches[2])
 }
 
-func (a Attention) outputLayout() layout { return a.layout(a.Heads, a.Seq, 0, a.valueSize(), 0) }
-
-func (a Attention) keyLayout(pitch int64) layout {
-	return a.layout(a.KVHeads, a.keys(), a.KeyRoom, a.HeadSize, pitch)
+func (a Attention) outputLayout(g *graph) layout {
+	return a.layout(g, ofO, a.Heads, a.Seq, 0, a.valueSize(), 0)
 }
 
-func (a Attention) valueLayout(pitch int64) layout {
-	return a.layout(a.KVHeads, a.keys(), a.KeyRoom, a.valueSize(), pitch)
+func (a Attention) statsLayout(g *graph) layout {
+	if a.ragged() {
+		return a.layout(g, ofStats, a.Heads, a.Seq, 0, 1, 0)
+	}
+	return packed(extents{a.Batch, a.Heads, a.Seq, 1})
 }
 
-func (a Attention) stats(g *graph) tensor {
-	return g.argument(packed(extents{a.Batch, a.Heads, a.Seq, 1}), typeFloat32, func(t *Tensors) uintptr { return t.Stats })
+func (g *graph) stats(l layout) tensor {
+	return g.argument(l, typeFloat32, func(t *Tensors) uintptr { return t.Stats })
 }
 
 // lengths are the number of queries and of keys in each batch, or no tensors if the graph needs none.
 type lengths struct{ queries, keys tensor }
+
+func (a Attention) lengths(g *graph) lengths {
+	if !a.ragged() {
+		return lengths{}
+	}
+	l := packed(extents{a.Batch, 1, 1, 1})
+	return lengths{g.argument(l, typeInt32, func(t *Tensors) uintptr { return t.QueryLengths }),
+		g.argument(l, typeInt32, func(t *Tensors) uintptr { return t.KeyLengths })}
+}
+
+func (l lengths) queriesByKeys() []limit {
+	return []limit{{attrMatmulOpRows, l.queries}, {attrMatmulOpColumns, l.keys}}
+}
+
+func (l lengths) overQueries() []limit {
+	return []limit{{attrMatmulOpRows, l.keys}, {attrMatmulOpDepth, l.queries}}
+}
+
+func (l lengths) overKeys() []limit {
+	return []limit{{attrMatmulOpRows, l.queries}, {attrMatmulOpDepth, l.keys}}
+}
 
 const (
 	// Through lastUnmaskedFault, the backward pass mishandles a last tile of fewer than keyTile keys,
@@ -124,8 +181,9 @@ const (
 )
 
 func (a Attention) backwardLengths(g *graph) lengths {
-	if g.version > lastUnmaskedFault || a.keys()%keyTile == 0 {
-		return lengths{}
+	// With a bias, later versions have the fault too, for a query whose scores are all very low.
+	if a.ragged() || g.version > lastUnmaskedFault && a.BiasBatch == 0 || a.keys()%keyTile == 0 {
+		return a.lengths(g)
 	}
 	return lengths{g.filled(a.Batch, a.Seq), g.filled(a.Batch, a.keys())}
 }
@@ -186,82 +244,95 @@ func (a Attention) mask(g *graph, scores tensor, l lengths) tensor {
 // finiteMask is the score of a key before a query's window. A whole tile may be such keys, so it is not -Inf.
 const finiteMask = -1 << 30
 
-// capped applies the soft cap, if there is one, to scaled scores. It also returns what the cap took the tanh of.
-func (a Attention) capped(g *graph, scores tensor) (modified, uncapped tensor) {
+// scores applies the scale, the soft cap and the bias to Q·Kᵀ. It also returns what the cap took the tanh of.
+func (a Attention) scores(g *graph, products, scale tensor) (scores, uncapped tensor) {
+	scores = g.pointwise(modeMul, products, scale)
 	if a.SoftCap > 0 {
 		uncapped = g.pointwise(modeDiv, scores, g.scalar(a.SoftCap))
 		scores = g.pointwise(modeMul, g.pointwise(modeTanh, uncapped), g.scalar(a.SoftCap))
+	}
+	if a.BiasBatch > 0 {
+		l := packed(extents{a.BiasBatch, a.BiasHeads, a.Seq, a.keys()})
+		scores = g.pointwise(modeAdd, scores, g.argument(l, typeFloat32, func(t *Tensors) uintptr { return t.Bias }))
 	}
 	return scores, uncapped
 }
 
 func (a Attention) forward(g *graph) {
-	element, keys := a.element(), a.keyLayout(a.Pitches[1])
-	q := g.argument(a.queryLayout(a.Pitches[0]), element, func(t *Tensors) uintptr { return t.Q })
+	element, l := a.element(), a.lengths(g)
+	queries, keys, values := a.layouts(g, ofQ, a.Pitches)
+	q := g.argument(queries, element, func(t *Tensors) uintptr { return t.Q })
 	kT := g.argument(keys.transposed(), element, func(t *Tensors) uintptr { return t.K })
-	v := g.argument(a.valueLayout(a.Pitches[2]), element, func(t *Tensors) uintptr { return t.V })
-	o := g.argument(a.outputLayout(), element, func(t *Tensors) uintptr { return t.O })
+	v := g.argument(values, element, func(t *Tensors) uintptr { return t.V })
+	o := g.argument(a.outputLayout(g), element, func(t *Tensors) uintptr { return t.O })
 
-	scores, _ := a.capped(g, g.pointwise(modeMul, g.matmul(q, kT, typeFloat32), g.scalar(a.Scale)))
-	scores = a.mask(g, scores, lengths{})
+	scores, _ := a.scores(g, g.matmul(q, kT, typeFloat32, l.queriesByKeys()...), g.scalar(a.Scale))
+	scores = a.mask(g, l.mask(g, scores), l)
 	top := g.reduceRows(reduceMax, scores)
 	weights := g.pointwise(modeExp, g.pointwise(modeSub, scores, top))
 	total := g.reduceRows(reduceSum, weights)
-	g.pointwiseInto(a.stats(g), modeAdd, top, g.pointwise(modeLog, total))
-	g.matmulInto(o, g.pointwiseInto(g.virtual(weights.dims, element), modeDiv, weights, total), v)
+	g.pointwiseInto(g.stats(a.statsLayout(g)), modeAdd, top, g.pointwise(modeLog, total))
+	g.matmulInto(o, g.pointwiseInto(g.virtual(weights.dims, element), modeDiv, weights, total), v, l.overKeys()...)
 }
 
 // probabilities makes them again from the scores and the forward pass's statistics.
-func (a Attention) probabilities(g *graph, scores tensor, l lengths) tensor {
+func (a Attention) probabilities(g *graph, scores, stats tensor, l lengths) tensor {
 	scores = l.mask(g, scores)
 	if a.SoftCap > 0 {
 		// cuDNN takes a change of the scores and all their masks as one subgraph, before the statistics.
-		return g.pointwise(modeExp, g.pointwise(modeSub, a.mask(g, scores, l), a.stats(g)))
+		return g.pointwise(modeExp, g.pointwise(modeSub, a.mask(g, scores, l), stats))
 	}
-	scores = g.pointwise(modeSub, scores, a.stats(g))
+	scores = g.pointwise(modeSub, scores, stats)
 	if g.version < firstSingleMask {
 		scores = l.mask(g, scores)
 	}
 	return g.pointwise(modeExp, a.mask(g, scores, l))
 }
 
-func (a Attention) backward(g *graph) {
-	element, queries, keys := a.element(), a.queryLayout(0), a.keyLayout(a.Pitches[1])
-	q := g.argument(a.queryLayout(a.Pitches[0]), element, func(t *Tensors) uintptr { return t.Q })
-	kT := g.argument(keys.transposed(), element, func(t *Tensors) uintptr { return t.K })
-	vT := g.argument(a.valueLayout(a.Pitches[2]).transposed(), element, func(t *Tensors) uintptr { return t.V })
-	o := g.argument(a.outputLayout(), element, func(t *Tensors) uintptr { return t.O })
-	dO := g.argument(a.outputLayout(), element, func(t *Tensors) uintptr { return t.DO })
-	dQ := g.argument(a.queryLayout(a.GradPitches[0]), element, func(t *Tensors) uintptr { return t.DQ })
-	dK := g.argument(a.keyLayout(a.GradPitches[1]), element, func(t *Tensors) uintptr { return t.DK })
-	dV := g.argument(a.valueLayout(a.GradPitches[2]), element, func(t *Tensors) uintptr { return t.DV })
-	scale, l := g.scalar(a.Scale), a.backwardLengths(g)
-	queriesByKeys := []limit{{attrMatmulOpRows, l.queries}, {attrMatmulOpColumns, l.keys}}
-	overQueries := []limit{{attrMatmulOpRows, l.keys}, {attrMatmulOpDepth, l.queries}}
-	overKeys := []limit{{attrMatmulOpRows, l.queries}, {attrMatmulOpDepth, l.keys}}
-
-	// out = xᵀ·y, summed over the query heads that share a key head.
-	intoKVHeads := func(out, x, y tensor) {
-		xT := g.reshape(x, packed(x.dims).transposed(), element)
-		if a.Heads == a.KVHeads {
-			g.matmulInto(out, xT, y, overQueries...)
-		} else {
-			g.reduceInto(out, reduceSum, g.matmul(xT, y, element, overQueries...))
-		}
+// intoKVHeads computes xᵀ·y, summed over the query heads that share a key head.
+func (a Attention) intoKVHeads(g *graph, sums layout, field func(*Tensors) uintptr, x, y tensor, l lengths) {
+	element, group := a.element(), a.Heads/a.KVHeads
+	out, xT := g.argument(sums, element, field), g.reshape(x, packed(x.dims).transposed(), element)
+	switch {
+	case group == 1:
+		g.matmulInto(out, xT, y, l.overQueries()...)
+	case a.ragged():
+		// The terms share the sums' offsets, which cuDNN multiplies by the size of a group.
+		terms := sums
+		terms.dims[1], terms.strides[0], terms.strides[2] = a.Heads, group*sums.strides[0], group*sums.strides[2]
+		g.reduceInto(out, reduceSum, g.matmulInto(g.helper(terms, element, a.KeyTokens*terms.strides[2]), xT, y, l.overQueries()...))
+	default:
+		g.reduceInto(out, reduceSum, g.matmul(xT, y, element, l.overQueries()...))
 	}
+}
+
+func (a Attention) backward(g *graph) {
+	element, outputs, rows := a.element(), a.outputLayout(g), a.statsLayout(g)
+	queries, keys, values := a.layouts(g, ofQ, a.Pitches)
+	dQueries, dKeys, dValues := a.layouts(g, ofDQ, a.GradPitches)
+	q := g.argument(queries, element, func(t *Tensors) uintptr { return t.Q })
+	kT := g.argument(keys.transposed(), element, func(t *Tensors) uintptr { return t.K })
+	vT := g.argument(values.transposed(), element, func(t *Tensors) uintptr { return t.V })
+	o := g.argument(outputs, element, func(t *Tensors) uintptr { return t.O })
+	dO := g.argument(outputs, element, func(t *Tensors) uintptr { return t.DO })
+	dQ := g.argument(dQueries, element, func(t *Tensors) uintptr { return t.DQ })
+	scale, l, rowCount := g.scalar(a.Scale), a.backwardLengths(g), cmp.Or(a.Tokens, a.Batch*a.Seq)*a.Heads
 
 	rowDot := g.reduceRows(reduceSum, g.pointwise(modeMul, dO, o))
-	delta := g.pointwiseInto(g.helper(rowDot.dims), modeMul, rowDot, g.scalar(1))
-	scores, uncapped := a.capped(g, g.pointwise(modeMul, g.matmul(q, kT, typeFloat32, queriesByKeys...), scale))
-	p := a.probabilities(g, scores, l)
-	intoKVHeads(dV, p, dO)
-	dP := g.pointwise(modeSub, g.matmul(dO, vT, typeFloat32, queriesByKeys...), delta)
+	delta := g.pointwiseInto(g.helper(rows, typeFloat32, rowCount), modeMul, rowDot, g.scalar(1))
+	scores, uncapped := a.scores(g, g.matmul(q, kT, typeFloat32, l.queriesByKeys()...), scale)
+	p := a.probabilities(g, scores, g.stats(rows), l)
+	a.intoKVHeads(g, dValues, func(t *Tensors) uintptr { return t.DV }, p, dO, l)
+	dP := g.pointwise(modeSub, g.matmul(dO, vT, typeFloat32, l.queriesByKeys()...), delta)
 	dS := g.pointwise(modeMul, dP, p)
 	if a.SoftCap > 0 {
 		dS = g.activationGrad(modeTanhBackward, uncapped, dS)
 	}
 	dS = g.pointwise(modeMul, dS, scale)
-	intoKVHeads(dK, dS, q)
-	accumulator := g.matmulInto(g.helper(queries.dims), dS, g.reshape(kT, keys, element), overKeys...)
-	g.pointwiseInto(dQ, modeIdentity, accumulator)
+	a.intoKVHeads(g, dKeys, func(t *Tensors) uintptr { return t.DK }, dS, q, l)
+	if !a.ragged() {
+		dQueries = packed(dQueries.dims)
+	}
+	accumulator := g.helper(dQueries, typeFloat32, rowCount*a.HeadSize)
+	g.pointwiseInto(dQ, modeIdentity, g.matmulInto(accumulator, dS, g.reshape(kT, keys, element), l.overKeys()...))
 }

@@ -48,6 +48,7 @@ const (
 	attrTensorUID          attributeName = 906
 	attrTensorIsVirtual    attributeName = 907
 	attrTensorIsByValue    attributeName = 908
+	attrTensorRagged       attributeName = 913
 	attrPackUIDs           attributeName = 1000
 	attrPackPointers       attributeName = 1001
 	attrPackWorkspace      attributeName = 1003
@@ -89,6 +90,7 @@ const (
 	typeFloat16  elementType = 2
 	typeInt32    elementType = 4
 	typeBFloat16 elementType = 9
+	typeInt64    elementType = 10
 	typeBool     elementType = 11
 )
 

@@ -18,13 +18,17 @@ func (e extents) swapped() extents { return extents{e[0], e[1], e[3], e[2]} }
 
 func (e extents) withColumns(n int64) extents { return extents{e[0], e[1], e[2], n} }
 
-type layout struct{ dims, strides extents }
-
-func packed(dims extents) layout {
-	return layout{dims, extents{dims[1] * dims[2] * dims[3], dims[2] * dims[3], dims[3], 1}}
+type layout struct {
+	dims, strides extents
+	// offsets, if set, is a tensor that says where each batch starts, in place of the first stride.
+	offsets descriptor
 }
 
-func (l layout) transposed() layout { return layout{l.dims.swapped(), l.strides.swapped()} }
+func packed(dims extents) layout {
+	return layout{dims: dims, strides: extents{dims[1] * dims[2] * dims[3], dims[2] * dims[3], dims[3], 1}}
+}
+
+func (l layout) transposed() layout { return layout{l.dims.swapped(), l.strides.swapped(), l.offsets} }
 
 type tensor struct {
 	desc descriptor
@@ -69,7 +73,7 @@ func (g *graph) tensor(l layout, element elementType, locate locator, byValue bo
 	if locate != nil {
 		g.uids, g.locators = append(g.uids, g.lastUID), append(g.locators, locate)
 	}
-	return tensor{dims: l.dims, desc: g.describe(kindTensor,
+	attributes := []attribute{
 		attr(attrTensorDataType, valueDataType, element),
 		attr(attrTensorDimensions, valueInt64, l.dims[:]...),
 		attr(attrTensorStrides, valueInt64, l.strides[:]...),
@@ -77,7 +81,11 @@ func (g *graph) tensor(l layout, element elementType, locate locator, byValue bo
 		attr(attrTensorAlignment, valueInt64, int64(tensorAlignment)),
 		attr(attrTensorIsVirtual, valueBool, locate == nil),
 		attr(attrTensorIsByValue, valueBool, byValue),
-	)}
+	}
+	if l.offsets != 0 {
+		attributes = append(attributes, link(attrTensorRagged, l.offsets))
+	}
+	return tensor{dims: l.dims, desc: g.describe(kindTensor, attributes...)}
 }
 
 // virtual declares a tensor that exists only inside the fused kernel.
@@ -90,12 +98,14 @@ func (g *graph) argument(l layout, element elementType, field func(*Tensors) uin
 	return g.tensor(l, element, func(t *Tensors, _ uintptr) uintptr { return field(t) }, false)
 }
 
-// helper declares a float32 tensor that lives in scratch memory.
-func (g *graph) helper(dims extents) tensor {
-	offset := uintptr(g.helperBytes)
-	bytes := 4 * dims[0] * dims[1] * dims[2] * dims[3]
+// helper declares a tensor of so many elements that lives in scratch memory.
+func (g *graph) helper(l layout, element elementType, elements int64) tensor {
+	offset, bytes := uintptr(g.helperBytes), 2*elements
+	if element == typeFloat32 {
+		bytes *= 2
+	}
 	g.helperBytes += (bytes + scratchAlignment - 1) / scratchAlignment * scratchAlignment
-	return g.tensor(packed(dims), typeFloat32, func(_ *Tensors, scratch uintptr) uintptr { return scratch + offset }, false)
+	return g.tensor(l, element, func(_ *Tensors, scratch uintptr) uintptr { return scratch + offset }, false)
 }
 
 // filled declares an int32 for each batch, all of one value. cuDNN reads these from the device, so the plan uploads them.

@@ -18,6 +18,43 @@ type attentionPass struct {
 }
 
 func (b *binder) bindAttention(in *lir.Instr) (action, error) {
+	pass, tensors, scratch := passOf(in, b.target.Rank), attentionTensors(in), in.Scratch.Offset
+	attrs := in.Node.Attrs.(ir.AttentionAttrs)
+	var before, after []kernels.Launch
+	switch {
+	case attrs.Ragged():
+		r := kernels.RaggedAt(in.Node, scratch)
+		pass.makeRagged(r.Slots, in.Node.Band(b.target.Rank))
+		pass.scratchBytes -= r.Library - scratch
+		scratch = r.Library
+		tensors.Stats, tensors.QueryLengths, tensors.KeyLengths = uintptr(r.Statistics), uintptr(r.QueryLengths), uintptr(r.KeyLengths)
+		for i, address := range r.Offsets {
+			tensors.Offsets[i] = uintptr(address)
+		}
+		before, after = r.Around(in, b.target)
+	case pass.backward && (pass.Keys < pass.KeyRoom || pass.Window > 0 && pass.Keys > pass.Seq):
+		// cuDNN may leave the gradients of the keys that no query sees unwritten.
+		before = []kernels.Launch{kernels.Zero(in.Out[1], b.target), kernels.Zero(in.Out[2], b.target)}
+	}
+	if attrs.Sinks {
+		after = append(after, kernels.AddSinks(in))
+	}
+
+	plan, err := b.attentionPlans.get(pass, func() (*cudnn.Plan, error) { return b.planAttention(pass) })
+	if errors.Is(err, cudnn.ErrUnsupported) {
+		return b.bindRefused(in, err)
+	} else if err != nil {
+		return nil, err
+	}
+	prepare, err := b.compiler.bind(before...)
+	if err != nil {
+		return nil, err
+	}
+	finish, err := b.compiler.bind(after...)
+	return prepare.then(func(s driver.Stream) error { return plan.Run(s, tensors, uintptr(scratch)) }).then(finish), err
+}
+
+func passOf(in *lir.Instr, rank int) attentionPass {
 	q, attrs := in.In[0], in.Node.Attrs.(ir.AttentionAttrs)
 	pass := attentionPass{backward: in.Node.Op == ir.AttentionGrad, scratchBytes: in.Scratch.Bytes,
 		Attention: cudnn.Attention{
@@ -27,38 +64,33 @@ func (b *binder) bindAttention(in *lir.Instr) (action, error) {
 		}}
 	pass.KeyRoom = in.In[1].Shape[1]
 	if pass.Keys = pass.KeyRoom; attrs.Causal {
-		band := in.Node.Band(b.target.Rank)
+		band := in.Node.Band(rank)
 		if pass.Keys = band.First + pass.Seq; band.Window < pass.Keys {
 			pass.Window = band.Window
 		}
+	}
+	if attrs.Biased {
+		bias := in.In[len(in.In)-1].Shape
+		pass.BiasBatch, pass.BiasHeads = bias[0], bias[1]*bias[2]
 	}
 	for i := range pass.Pitches {
 		if pass.Pitches[i] = kernels.Pitch(in.In[i]); pass.backward {
 			pass.GradPitches[i] = kernels.Pitch(in.Out[i])
 		}
 	}
-	plan, err := b.attentionPlans.get(pass, func() (*cudnn.Plan, error) { return b.planAttention(pass) })
-	if errors.Is(err, cudnn.ErrUnsupported) {
-		return b.bindRefused(in, err)
-	} else if err != nil {
-		return nil, err
-	}
+	return pass
+}
 
-	t := attentionTensors(in)
-	var unseen []kernels.Launch // cuDNN may leave the gradients of the keys that no query sees unwritten
-	if pass.backward && (pass.Keys < pass.KeyRoom || pass.Window > 0 && pass.Keys > pass.Seq) {
-		unseen = []kernels.Launch{kernels.Zero(in.Out[1], b.target), kernels.Zero(in.Out[2], b.target)}
+// makeRagged turns each row into so many slots. cuDNN visits every slot as far as the longest piece could reach,
+// so the bounds are as tight as the band allows.
+func (p *attentionPass) makeRagged(slots int64, band ir.Band) {
+	p.Batch, p.Tokens, p.KeyTokens, p.KeyRoom = p.Batch*slots, p.Batch*p.Seq, p.Batch*p.KeyRoom, 0
+	if p.Causal {
+		p.Seq = min(p.Seq, band.Chunk)
+		if p.Keys = p.Seq + min(band.First, band.Window, band.Chunk); p.Window >= p.Keys {
+			p.Window = 0
+		}
 	}
-	zero, err := b.compiler.bind(unseen...)
-	if err != nil {
-		return nil, err
-	}
-	run := zero.then(func(s driver.Stream) error { return plan.Run(s, t, uintptr(in.Scratch.Offset)) })
-	if !attrs.Sinks {
-		return run, nil
-	}
-	addSinks, err := b.compiler.bind(kernels.AddSinks(in))
-	return run.then(addSinks), err
 }
 
 func attentionTensors(in *lir.Instr) (t cudnn.Tensors) {
@@ -70,6 +102,9 @@ func attentionTensors(in *lir.Instr) (t cudnn.Tensors) {
 	fields := []*uintptr{&t.Q, &t.K, &t.V, &t.O, &t.Stats, &t.DO, &t.DQ, &t.DK, &t.DV}
 	for i, o := range operands {
 		*fields[i] = uintptr(o.Offset)
+	}
+	if in.Node.Attrs.(ir.AttentionAttrs).Biased {
+		t.Bias = uintptr(in.In[len(in.In)-1].Offset)
 	}
 	return t
 }

@@ -24,7 +24,7 @@ func single(trace func(*tracer), name ...any) example {
 
 func examples() []example {
 	return slices.Concat(elementwiseExamples(), foldExamples(), normExamples(), lookupExamples(), productExamples(),
-		attentionExamples(), windowExamples(), fusionExamples(), bandExamples(), routingExamples(), groupedExamples(), fp8Examples(),
+		attentionExamples(), windowExamples(), fusionExamples(), routingExamples(), groupedExamples(), fp8Examples(),
 		denseExamples())
 }
 

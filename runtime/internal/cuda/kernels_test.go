@@ -29,6 +29,10 @@ func launchesOf(p *lir.Program) (launches []kernels.Launch) {
 			if n := batch[0].Node; n != nil && n.Op == ir.Attention && n.Attrs.(ir.AttentionAttrs).Sinks {
 				launches = append(launches, kernels.AddSinks(&batch[0]))
 			}
+			if k := kernels.Of(&batch[0]); k.Library == kernels.CuDNN && batch[0].Node.Attrs.(ir.AttentionAttrs).Ragged() {
+				before, after := kernels.RaggedAt(batch[0].Node, 256).Around(&batch[0], hopper)
+				launches = slices.Concat(launches, before, after)
+			}
 			if len(batch) == 1 {
 				for k := kernels.Of(&batch[0]); k != nil; k = k.Substitute(&batch[0], hopper) {
 					if k.Generate != nil {
@@ -52,7 +56,11 @@ func TestKernelsCompile(t *testing.T) {
 	drivertest.RequireLibrary(t, err)
 	launches := append(kernels.StandIn(&lir.Instr{}, 0, 1, hopper),
 		kernels.Publish(0, 0), kernels.Noise(lir.Operand{DType: ir.BF16}, hopper))
-	for _, e := range examples() {
+	all := examples()
+	for _, c := range featureCases() {
+		all = append(all, c.example())
+	}
+	for _, e := range all {
 		launches = append(launches, launchesOf(lowered(t, e.mesh(), e.trace).Programs[0])...)
 	}
 	var cubins memo[kernels.Source, []byte]

@@ -58,14 +58,30 @@ func (h heads) visible(query int) (from, end int) {
 	return int(h.band.Start(position)), int(position) + 1
 }
 
+// together says whether a query and a key of a sequence are in one segment.
+func (h heads) together(sequence, query, key int) bool {
+	if !h.Segmented {
+		return true
+	}
+	own := h.querySegments[sequence*h.seq+query]
+	return own >= 0 && own == h.keySegments[sequence*h.keys+key]
+}
+
+// readBias fills row with a query's bias for each key, if there is a bias.
+func readBias[T float](row []T, l *launch, h heads, i, g, query int) {
+	if h.Biased {
+		bias := l.in[len(l.in)-1]
+		matrix := (i/h.kv%bias.size(0)*bias.size(1)+i%h.kv%bias.size(1))*bias.size(2) + g%bias.size(2)
+		readRow(row, bias, matrix*h.seq+query)
+	}
+}
+
 // score caps a query's row of scaled products, and gives -Inf to the keys that it does not see.
 func score[T float](h heads, i, query int, row []T) {
 	from, end := h.visible(query)
-	sequence := i / h.kv
 	for key, product := range row {
 		switch {
-		case key < from || key >= end,
-			h.Segmented && h.querySegments[sequence*h.seq+query] != h.keySegments[sequence*h.keys+key]:
+		case key < from || key >= end || !h.together(i/h.kv, query, key):
 			row[key] = T(math.Inf(-1))
 		case h.SoftCap > 0:
 			row[key] = T(h.SoftCap * math.Tanh(float64(product)/h.SoftCap))
@@ -78,7 +94,8 @@ func attention[T float](l *launch, w *workspace) {
 	q, k := newMatrix[T](w, h.seq, h.size), newMatrix[T](w, h.keys, h.size)
 	v, out := newMatrix[T](w, h.keys, h.valueSize), newMatrix[T](w, h.seq, h.valueSize)
 	scores, logSumExp := take[T](w, bandRows*h.keys), take[T](w, h.seq)
-	sinks := take[T](w, h.kv*h.group)
+	sinks, bias := take[T](w, h.kv*h.group), take[T](w, h.keys)
+	clear(bias)
 	for head := range sinks {
 		sinks[head] = ir.EmptyLogSumExp // which takes no weight, unless a query sees no key
 	}
@@ -97,6 +114,10 @@ func attention[T float](l *launch, w *workspace) {
 				gemm(T(h.Scale), q.band(from, n), k.band(0, keys).flip(), 0, p)
 				for r := range n {
 					score(h, i, from+r, p.row(r))
+					readBias(bias, l, h, i, g, from+r)
+					for key := range keys {
+						p.row(r)[key] += bias[key]
+					}
 					logSumExp[from+r] = softmax(p.row(r), sinks[i%h.kv*h.group+g])
 				}
 				gemm(1, p, v.band(0, keys), 0, out.band(from, n))
@@ -135,7 +156,8 @@ func attentionGrad[T float](l *launch, w *workspace) {
 	v, dv := pair(h.keys, h.valueSize)
 	out, dOut := pair(h.seq, h.valueSize)
 	scores, dScores, logSumExp := take[T](w, bandRows*h.keys), take[T](w, bandRows*h.keys), take[T](w, h.seq)
-	scale := T(h.Scale)
+	scale, bias := T(h.Scale), take[T](w, h.keys)
+	clear(bias)
 	for i := range h.batch * h.kv {
 		loadHead(k, l.in[1], h.key(i))
 		loadHead(v, l.in[2], h.key(i))
@@ -154,7 +176,8 @@ func attentionGrad[T float](l *launch, w *workspace) {
 				gemm(1, dOut.band(from, n), v.band(0, keys).flip(), 0, ds)
 				for r := range n {
 					score(h, i, from+r, p.row(r))
-					softmaxGrad(p.row(r), ds.row(r), logSumExp[from+r], dot(dOut.row(from+r), out.row(from+r)), T(h.SoftCap))
+					readBias(bias, l, h, i, g, from+r)
+					softmaxGrad(p.row(r), ds.row(r), bias, logSumExp[from+r], dot(dOut.row(from+r), out.row(from+r)), T(h.SoftCap))
 				}
 				gemm(scale, ds, k.band(0, keys), 0, dq.band(from, n))
 				gemm(scale, ds.flip(), q.band(from, n), 1, dk.band(0, keys))
@@ -168,13 +191,13 @@ func attentionGrad[T float](l *launch, w *workspace) {
 }
 
 // softmaxGrad turns a row of scores into probabilities, and their gradients into those of the scores before the cap.
-func softmaxGrad[T float](row, dRow []T, logSumExp, shared, softCap T) {
+func softmaxGrad[T float](row, dRow, bias []T, logSumExp, shared, softCap T) {
 	for j, score := range row {
 		if math.IsInf(float64(score), -1) {
 			row[j], dRow[j] = 0, 0
 			continue
 		}
-		row[j] = T(math.Exp(float64(score - logSumExp)))
+		row[j] = T(math.Exp(float64(score + bias[j] - logSumExp)))
 		dRow[j] = row[j] * (dRow[j] - shared)
 		if softCap > 0 {
 			dRow[j] *= 1 - (score/softCap)*(score/softCap)

@@ -23,6 +23,7 @@ func nnCases() []Case {
 		featureCase("sinks", ir.AttentionAttrs{Causal: true, Sinks: true}, 2, 2),
 		featureCase("segments", ir.AttentionAttrs{Segmented: true}, 2, 2),
 		featureCase("chunks", ir.AttentionAttrs{Causal: true, Chunk: 3}, 2, 2),
+		featureCase("a bias", ir.AttentionAttrs{Causal: true, SoftCap: 2, Sinks: true, Biased: true}, 2, 3),
 		featureCase("every feature", ir.AttentionAttrs{Causal: true, Window: 3, Chunk: 4, SoftCap: 2, Sinks: true, Segmented: true}, 2, 3),
 		crossEntropyCase(ir.I32, 5, 7), crossEntropyCase(ir.I64, 4, 2),
 	}
@@ -172,6 +173,9 @@ func featureCase(name string, a ir.AttentionAttrs, size, valueSize int64) Case {
 	if a.Segmented {
 		operands = append(operands, indices(ir.I32, 1, batch, seq), indices(ir.I32, 1, batch, keys))
 	}
+	if a.Biased {
+		operands = append(operands, data(1, heads, group, seq, keys).wide())
+	}
 	return Case{Name: "attention with " + name, DTypes: floats, operands: operands,
 		build: func(b *tracer, x []*ir.Value) []*ir.Value { return one(b.Apply(ir.Attention, a, x...)) },
 		want: func(e env) []tensor {
@@ -179,12 +183,15 @@ func featureCase(name string, a ir.AttentionAttrs, size, valueSize int64) Case {
 			weight := func(i []int64, key int64) float64 {
 				position := keys - seq + i[1]
 				if a.Causal && key > position || a.Window > 0 && key <= position-a.Window || a.Chunk > 0 && key/a.Chunk != position/a.Chunk ||
-					a.Segmented && segments[0].at(i[0], i[1]) != segments[1].at(i[0], key) {
+					a.Segmented && (segments[0].at(i[0], i[1]) != segments[1].at(i[0], key) || segments[1].at(i[0], key) < 0) {
 					return 0
 				}
 				score := a.Scale * sum(size, func(d int64) float64 { return q.at(i[0], i[1], i[2], i[3], d) * k.at(i[0], key, i[2], d) })
 				if a.SoftCap > 0 {
 					score = a.SoftCap * math.Tanh(score/a.SoftCap)
+				}
+				if a.Biased {
+					score += e.x[len(e.x)-1].at(0, i[2], i[3], i[1], key)
 				}
 				return math.Exp(score)
 			}
