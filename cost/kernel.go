@@ -69,10 +69,8 @@ func (g *GPU) rate(n *ir.Node, class kernels.Class, flops float64) float64 {
 	case len(n.In) > 0 && n.In[0].Type.DType == ir.F64:
 		rate = g.F64Flops * g.F32Efficiency
 	case !usesTensorCores(n, class):
-	case class == kernels.Attention:
-		return g.BF16Flops * g.AttentionEfficiency * attentionYield(n, flops/2, g.AttentionSoftmax, g.AttentionRamp)
-	case class == kernels.AttentionGrad:
-		return g.BF16Flops * g.AttentionGradEfficiency * attentionYield(n, flops/5, g.AttentionGradSoftmax, g.AttentionGradRamp)
+	case class == kernels.Attention || class == kernels.AttentionGrad:
+		return g.attentionRate(n, flops)
 	case class == kernels.GroupedMatMul:
 		rate = g.BF16Flops * g.MatmulEfficiency * g.GroupedEfficiency
 	case class == kernels.HopperMatMul:
@@ -167,26 +165,6 @@ func (g *GPU) groupedYield(n *ir.Node) float64 {
 		ramp += wideRamp
 	}
 	return run / (run + spareRows) * float64(columns) / float64(ir.CeilDiv(columns, tileColumns)*tileColumns) * inner / (inner + ramp)
-}
-
-// attentionYield is the share of attention's time that goes into its products, given the flops of one.
-func attentionYield(n *ir.Node, product, softmax, ramp float64) float64 {
-	q := n.In[0]
-	head, keys := float64(q.Local[len(q.Local)-1]), product/2/float64(q.Elements())
-	return head / (head + softmax) * keys / (keys + ramp) * raggedYield(q.Local[1], n.In[1].Local[1])
-}
-
-// raggedYield is what is left of attention's rate when its lengths do not fill whole tiles.
-func raggedYield(queries, keys int64) float64 {
-	const (
-		tile = 128
-		// cuDNN's kernels that check lengths measure this much slower, with heads of 64 on an H200.
-		checking = 1.07
-	)
-	if queries%tile == 0 && keys%tile == 0 {
-		return 1
-	}
-	return float64(queries*keys) / float64(ir.CeilDiv(queries, tile)*ir.CeilDiv(keys, tile)*tile*tile) / checking
 }
 
 // A Load sums kernels at the full clock.
