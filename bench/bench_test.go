@@ -44,6 +44,7 @@ func TestGPUWorkloadsRunBesideTheirPeers(t *testing.T) {
 		`llama-3.2-1b-8x2048 torch.compile 255.20 ms .* llama-3.2-1b-8x2048 JAX 250.20 ms`,
 		`gpt2-4x512 torch.compile, CUDA graphs 9.20 ms`,
 		`qwen3-experts-4x4096 torch.compile 165.90 ms`,
+		`gpt-oss-20b-layer-2x4096 torch.compile 31.50 ms`,
 		`llama-1b-fp8-8x2048 torch.compile 219.80 ms .* llama-8b-lora-2x2048 torch.compile 253.10 ms`,
 		`rehearse-70b on 500.00 ms 1.00× 2.0 GiB 400.00 ms rehearse-70b off 750.00 ms 1.50× 1.0 GiB 700.00 ms`,
 	} {

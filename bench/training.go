@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,6 +39,8 @@ type race struct {
 	config string
 	// flags go to Lockstep, and peerFlags to the peer's script, which needs a config for them.
 	flags, peerFlags string
+	// peerScript trains a config, if train_config.py does not know its family.
+	peerScript string
 }
 
 // qwen3Experts has the sizes of Qwen3-30B-A3B, but as many layers as fit on one GPU.
@@ -86,6 +89,7 @@ func trainingSection() section {
 		{preset: "llama-1b-fp8", config: llama1B, batch: 8, seq: 2048, modes: compiled, flags: "--dtype fp8", peerFlags: "--fp8"},
 		{preset: "llama-8b-fp8", config: llama8B(8), batch: 2, seq: 8192, modes: compiled, flags: "--dtype fp8", peerFlags: "--fp8"},
 		{preset: "llama-8b-lora", config: llama8B(32), batch: 2, seq: 2048, modes: compiled, flags: "--lora 16", peerFlags: "--lora 16"},
+		layerRace("deepseek-v3", deepSeekLayer, 1), layerRace("gpt-oss-20b", gptOSSLayer, 2), layerRace("gemma-2-9b", gemmaLayer, 2),
 	} {
 		s.workloads = append(s.workloads, workload{fmt.Sprintf("%s-%dx%d", r.preset, r.batch, r.seq), r.measure})
 	}
@@ -155,7 +159,7 @@ func (r race) theirs(ctx context.Context, b bench, m mode) (pace, error) {
 	}
 	script, args := "train_step.py", []string{r.peerModel, strconv.Itoa(r.batch), strconv.Itoa(r.seq), m.argument}
 	if r.config != "" {
-		script, args = "train_config.py", append([]string{r.preset, args[1], args[2]}, strings.Fields(r.peerFlags)...)
+		script, args = cmp.Or(r.peerScript, "train_config.py"), append([]string{r.preset, args[1], args[2]}, strings.Fields(r.peerFlags)...)
 	}
 	err := b.runPeer(ctx, &peer, script, args...)
 	return pace{peer.StepMilliseconds / 1e3, peer.PeakGibibytes * gibibyte, peer.FirstStepSeconds}, err
