@@ -153,15 +153,14 @@ func (s *search) predict(l Layout, rungs []sample, share float64) prediction {
 	if stages == 1 {
 		return p
 	}
-	bubble, shown := (sum-slowest)/trips/chunks, interference
+	bubble := (sum - slowest) / trips / chunks
 	if l.Schedule == pipeline.ZeroBubble {
 		bubble /= 3
-	} else if l.Schedule == pipeline.OneForwardOneBackward && l.Interleave == 1 {
-		shown = 0.5 // the gradients' transfers
 	}
 	boundary := s.one[passes.Full].layer.kept * float64(l.MicroBatch) / float64(l.Mesh[tp]*l.Mesh[cp])
 	transfer := s.collective(cost.SendRecv, boundary, 2, s.ranks/stages)
-	p.seconds = max(slowest+bubble, sum/trips) + 2*transfer*(shown*trips*chunks+float64(stages-1))
+	// Most transfers are hidden, but each cut between passes costs about as much again: no overlap reaches across it.
+	p.seconds = max(slowest+bubble, sum/trips) + 2*transfer*(trips*chunks+float64(stages-1))
 	return p
 }
 
@@ -172,7 +171,7 @@ func (s sharing) atEdges(layers, chunks, trips float64, roomy bool) float64 {
 	if roomy {
 		left = max(1-hoistedShare*layers/chunks, 0)
 	}
-	return trips*chunks*left*s.each + layers*s.once*min(1/chunks+interference, 1)
+	return trips*chunks*left*s.each + layers/chunks*s.once
 }
 
 // inFlight is how many micro-batches' activations a stage keeps, and how many more their deferred weight gradients amount to.
