@@ -63,7 +63,12 @@ func (b *build) fit(config passes.Config) error {
 			c.probed(rung, passes.LivePeak(b.settle(&config)))
 			continue
 		}
-		a, err := b.attempt(config, c.live[rung], rung == c.top())
+		chosen := config
+		if rung > 0 && b.traced.Pipeline == nil {
+			// A loop gains little from hoisting, and one that must recompute has a better use for the memory.
+			chosen = without(config, "hoist")
+		}
+		a, err := b.attempt(chosen, c.live[rung], rung == c.top())
 		if err != nil {
 			return err
 		}
@@ -109,11 +114,16 @@ func (b *build) attempt(config passes.Config, live int64, top bool) (*attempt, e
 			return a, nil
 		}
 		if tries == maxSqueezes || config.Ceiling <= 0 {
+			config = without(config, "split-matmul", "bucket")
 			config.Ceiling = 0
-			config.Disable = slices.DeleteFunc(slices.Concat(config.Disable, []string{"split-matmul", "bucket"}),
-				func(name string) bool { return slices.Contains(config.Force, name) })
 		}
 	}
+}
+
+// without disables passes, unless they are forced.
+func without(config passes.Config, names ...string) passes.Config {
+	config.Disable = slices.DeleteFunc(slices.Concat(config.Disable, names), func(name string) bool { return slices.Contains(config.Force, name) })
+	return config
 }
 
 func (b *build) lower(config passes.Config) (*attempt, error) {
