@@ -7,7 +7,6 @@ import (
 	"math"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/lockstep-ml/lockstep/internal/pipeline"
 	"github.com/lockstep-ml/lockstep/internal/units"
@@ -20,8 +19,8 @@ const (
 	finalsBudget, finalsLimit = 120_000, 400_000
 	// A search lists fewestListed layouts if it can, mostListed if that is cheap, and compiles at most maxFinalists.
 	fewestListed, mostListed, maxFinalists = 4, 8, 32
-	// roundSize is how many it compiles at once. That decides which it picks, so it does not follow the machine.
-	roundSize = 2
+	// mostRunning is how many it compiles at once. That decides which it picks, so it does not follow the machine.
+	mostRunning = 2
 	// margin is how far behind the best a prediction may be and still win.
 	margin = 1.03
 	// axisPenalty settles near ties for the mesh with fewer axes, whose prediction has less to get wrong.
@@ -52,7 +51,7 @@ func (l Layout) penalised(seconds float64) float64 {
 	return seconds * (1 + axisPenalty*float64(l.Mesh.axes()))
 }
 
-// finals is the last level of the search. It compiles the layouts that look best whole, a round at a time, and
+// finals is the last level of the search. It compiles the layouts that look best whole, a few at a time, and
 // corrects the predictions for each one's family by its result.
 type finals struct {
 	*search
@@ -61,34 +60,34 @@ type finals struct {
 	// timeBias scales a family's predicted time, and memoryShare is the part of the memory that it may count on.
 	timeBias, memoryShare map[family]float64
 
-	round    []*finalist
-	running  sync.WaitGroup
+	running  []*finalist // the oldest first
 	ranked   []Outcome
 	spent    int
 	answered bool // some layout has compiled, whether or not it fits
 }
 
-// A finalist is a layout that is being compiled. Its outcome and error are set when its round ends.
+// A finalist is a layout that is being compiled. Its outcome and error are set when done is closed.
 type finalist struct {
 	Layout
 	outcome Outcome
 	err     error
+	done    chan struct{}
 }
 
-// runFinals ranks the layouts that fit. In a hurry it stops after the first round that finds one.
+// runFinals ranks the layouts that fit. In a hurry it starts no more once it has found one.
 func (s *search) runFinals(ctx context.Context, shortlist []*candidate, hurry bool) ([]Outcome, error) {
 	f := &finals{
 		search: s, shortlist: shortlist, tried: map[Layout]prediction{},
 		timeBias: map[family]float64{}, memoryShare: map[family]float64{},
 	}
-	for !hurry || len(f.ranked) == 0 {
-		f.fillRound(hurry)
-		if len(f.round) == 0 {
-			break
+	for f.fill(hurry); len(f.running) > 0; {
+		f.finishOldest()
+		if ctx.Err() == nil && (!hurry || len(f.ranked) == 0) {
+			f.fill(hurry)
 		}
-		if err := f.finishRound(ctx); err != nil {
-			return nil, err
-		}
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
 	}
 	if len(f.tried) > 0 && !f.answered {
 		return nil, s.unsuited()
@@ -97,8 +96,10 @@ func (s *search) runFinals(ctx context.Context, shortlist []*candidate, hurry bo
 		return f.ranked, nil
 	}
 	f.startRemedies(f.ranked[0])
-	err := f.finishRound(ctx)
-	return f.ranked, err
+	for len(f.running) > 0 {
+		f.finishOldest()
+	}
+	return f.ranked, ctx.Err()
 }
 
 // startRemedies starts compiling the variations of a winner that may wait less for communication.
@@ -122,9 +123,9 @@ func (f *finals) startRemedies(best Outcome) {
 	}
 }
 
-// fillRound starts compiling the next layouts, for as long as they are worth their cost.
-func (f *finals) fillRound(hurry bool) {
-	for len(f.round) < roundSize && len(f.tried) < maxFinalists {
+// fill starts compiling the next layouts, for as long as they are worth their cost.
+func (f *finals) fill(hurry bool) {
+	for len(f.running) < mostRunning && len(f.tried) < maxFinalists {
 		p, seconds := f.next()
 		if math.IsInf(seconds, 1) || !f.worthCompiling(seconds, hurry) {
 			return
@@ -140,9 +141,9 @@ func (f *finals) worthCompiling(seconds float64, hurry bool) bool {
 		best = f.ranked[0].penalised(f.ranked[0].Seconds)
 	}
 	affordable := f.spent < finalsBudget && (len(f.ranked) < mostListed || seconds < best*margin)
-	promising := f.spent < finalsLimit && seconds < best && (len(f.round) == 0 || len(f.ranked) > 0)
+	promising := f.spent < finalsLimit && seconds < best && (len(f.running) == 0 || len(f.ranked) > 0)
 	// However large the model, a few layouts are tried, so that there is a list to choose from.
-	needed := !hurry && len(f.ranked)+len(f.round) < fewestListed && (f.spent < finalsLimit || len(f.tried) < 2*fewestListed)
+	needed := !hurry && len(f.ranked)+len(f.running) < fewestListed && (f.spent < finalsLimit || len(f.tried) < 2*fewestListed)
 	return affordable || promising || needed
 }
 
@@ -158,7 +159,7 @@ func (f *finals) next() (best prediction, least float64) {
 			p := f.predict(l, rungs, cmp.Or(f.memoryShare[l.family()], 1))
 			seconds := l.penalised(p.seconds * cmp.Or(f.timeBias[l.family()], 1))
 			// A pipeline has much to learn from its family, so it had better wait for one that is being compiled.
-			if l.Mesh[pp] > 1 && slices.ContainsFunc(f.round, func(e *finalist) bool { return e.family() == l.family() }) {
+			if l.Mesh[pp] > 1 && slices.ContainsFunc(f.running, func(e *finalist) bool { return e.family() == l.family() }) {
 				seconds *= margin
 			}
 			if seconds < least {
@@ -176,9 +177,12 @@ func (f *finals) start(l Layout) {
 		f.refused(l, err)
 		return
 	}
-	e := &finalist{Layout: l}
-	f.round, f.spent = append(f.round, e), f.spent+size(job)
-	f.running.Go(func() { e.outcome, e.err = f.Judge(l, job) })
+	e := &finalist{Layout: l, done: make(chan struct{})}
+	f.running, f.spent = append(f.running, e), f.spent+size(job)
+	go func() {
+		defer close(e.done)
+		e.outcome, e.err = f.Judge(l, job)
+	}()
 }
 
 func (f *finals) refused(l Layout, err error) {
@@ -186,28 +190,27 @@ func (f *finals) refused(l Layout, err error) {
 	f.Progress(fmt.Sprintf("%v: %s", l, strings.SplitN(err.Error(), "\n", 2)[0]))
 }
 
-// finishRound waits for the round's outcomes, and learns from them.
-func (f *finals) finishRound(ctx context.Context) error {
-	f.running.Wait()
-	for _, e := range f.round {
-		switch o, kind := e.outcome, e.family(); {
-		case e.err != nil:
-			f.refused(e.Layout, e.err)
-		case !o.Fits:
-			f.answered = true
-			f.memoryShare[kind] = cmp.Or(f.memoryShare[kind], 1) * min(float64(f.MemoryLimit)/float64(o.PeakBytes), 1/margin)
-			f.Progress(fmt.Sprintf("%v: needs %s", e.Layout, units.Bytes(o.PeakBytes)))
-		default:
-			if p, predicted := f.tried[e.Layout]; predicted {
-				f.timeBias[kind] = min(o.Seconds/p.seconds, cmp.Or(f.timeBias[kind], math.Inf(1)))
-			}
-			f.ranked, f.answered = append(f.ranked, o), true
-			f.Progress(fmt.Sprintf("%v: %s", e.Layout, units.Seconds(o.Seconds)))
+// finishOldest waits for the outcome of the finalist that started first, and learns from it. Taking them in that order
+// keeps the search the same on every machine.
+func (f *finals) finishOldest() {
+	e := f.running[0]
+	f.running = f.running[1:]
+	<-e.done
+	switch o, kind := e.outcome, e.family(); {
+	case e.err != nil:
+		f.refused(e.Layout, e.err)
+	case !o.Fits:
+		f.answered = true
+		f.memoryShare[kind] = cmp.Or(f.memoryShare[kind], 1) * min(float64(f.MemoryLimit)/float64(o.PeakBytes), 1/margin)
+		f.Progress(fmt.Sprintf("%v: needs %s", e.Layout, units.Bytes(o.PeakBytes)))
+	default:
+		if p, predicted := f.tried[e.Layout]; predicted {
+			f.timeBias[kind] = min(o.Seconds/p.seconds, cmp.Or(f.timeBias[kind], math.Inf(1)))
 		}
+		f.ranked, f.answered = append(f.ranked, o), true
+		f.Progress(fmt.Sprintf("%v: %s", e.Layout, units.Seconds(o.Seconds)))
 	}
-	f.round = nil
 	slices.SortStableFunc(f.ranked, func(a, b Outcome) int { return cmp.Compare(a.Seconds, b.Seconds) })
-	return ctx.Err()
 }
 
 func (l Layout) String() string {
