@@ -153,6 +153,7 @@ func TestRefusals(t *testing.T) {
 		{sample("mistral", `"layer_types":["full_attention"]`), "layer_types has 1 entries"},
 		{sample("mixtral", `"num_experts_per_tok":2`), "num_local_experts"},
 		{sample("mixtral", `"num_local_experts":2,"num_experts_per_tok":3`), "must not exceed"},
+		{sample("mixtral", `"num_local_experts":4,"num_experts":2,"num_experts_per_tok":1`), "num_local_experts (4) and num_experts (2)"},
 		{sample("qwen3_moe", `"num_experts":2,"num_experts_per_tok":1`), "moe_intermediate_size"},
 	} {
 		_, err := parseModel(c.text)

@@ -21,10 +21,10 @@ const gpt2Embedding = "transformer.wte"
 
 func readGPT2(f hfconfig.Fields) (hfconfig.Config, blueprint) {
 	c := hfconfig.Config{
-		Hidden:    aliasedSize(f, "n_embd", "hidden_size", hfconfig.MaxSize),
-		Layers:    aliasedSize(f, "n_layer", "num_hidden_layers", hfconfig.MaxLayers),
-		Heads:     aliasedSize(f, "n_head", "num_attention_heads", hfconfig.MaxSize),
-		Positions: aliasedSize(f, "n_positions", "max_position_embeddings", hfconfig.MaxSize),
+		Hidden:    f.AliasedSize("n_embd", "hidden_size", hfconfig.MaxSize),
+		Layers:    f.AliasedSize("n_layer", "num_hidden_layers", hfconfig.MaxLayers),
+		Heads:     f.AliasedSize("n_head", "num_attention_heads", hfconfig.MaxSize),
+		Positions: f.AliasedSize("n_positions", "max_position_embeddings", hfconfig.MaxSize),
 		Vocab:     f.Size("vocab_size", hfconfig.MaxSize),
 
 		Tied:             f.Flag("tie_word_embeddings", true),
@@ -44,18 +44,6 @@ func readGPT2(f hfconfig.Fields) (hfconfig.Config, blueprint) {
 		scaled: f.Flag("scale_attn_weights", true), scaledByLayer: f.Flag("scale_attn_by_inverse_layer_idx", false),
 	}
 	return c, blueprint{declare: g.declare, embedding: gpt2Embedding, learnedPositions: true, traits: g.traits(), storedAs: storedAsConv1D}
-}
-
-// aliasedSize reads a size under GPT-2's own key, or under the common name that transformers also accepts.
-func aliasedSize(f hfconfig.Fields, key, alias string, most int64) int64 {
-	if f.Has(alias) {
-		key, alias = alias, key
-	}
-	size := f.Size(key, most)
-	if other := f.Integer(alias, size, 1, most); other != size {
-		f.Fail(fmt.Errorf("%s (%d) and %s (%d) name the same size, but differ", alias, other, key, size))
-	}
-	return size
 }
 
 func (g gpt2) traits() (traits []string) {

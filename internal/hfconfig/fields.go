@@ -126,6 +126,18 @@ func (f Fields) Size(key string, most int64) int64 {
 	return f.Integer(key, 1, 1, most)
 }
 
+// AliasedSize reads a required size that transformers takes under either of two names.
+func (f Fields) AliasedSize(key, alias string, most int64) int64 {
+	if !f.Has(key) && f.Has(alias) {
+		key, alias = alias, key
+	}
+	size := f.Size(key, most)
+	if other := f.Integer(alias, size, 1, most); other != size {
+		f.Fail(fmt.Errorf("%s (%d) and %s (%d) name the same size, but differ", key, size, alias, other))
+	}
+	return size
+}
+
 // SizeOr reads a size that may be left out.
 func (f Fields) SizeOr(key string, fallback int64) int64 {
 	return f.Integer(key, fallback, 1, MaxSize)

@@ -17,13 +17,9 @@ func ReadMixture(f Fields, key, alias string) Mixture {
 
 // ReadExperts reads what all mixtures have in common. transformers takes key and alias for one count of experts.
 func ReadExperts(f Fields, key, alias string) Mixture {
-	if !f.Has(key) && f.Has(alias) {
-		key, alias = alias, key
-	}
-	m := Mixture{Experts: f.Size(key, MaxExperts), PerToken: f.Size("num_experts_per_tok", MaxExperts)}
-	f.spelled[alias] = f.spelled[key]
+	m := Mixture{Experts: f.AliasedSize(key, alias, MaxExperts), PerToken: f.Size("num_experts_per_tok", MaxExperts)}
 	if m.PerToken > m.Experts {
-		f.Fail(fmt.Errorf("num_experts_per_tok (%d) must not exceed %s (%d)", m.PerToken, key, m.Experts))
+		f.Fail(fmt.Errorf("num_experts_per_tok (%d) must not exceed the number of experts (%d)", m.PerToken, m.Experts))
 	}
 	return m
 }
