@@ -54,10 +54,10 @@ func (g *Graph) describe(s Subject) string {
 	}
 	for _, operand := range n.In {
 		operand = g.original(operand)
-		switch of := g.Gradients[operand]; {
+		switch of := g.Gradients[g.lastTerm(operand)]; {
 		case operand.Node.Op == State && n.Op.Class == Kernel:
 			return what + anyLayer(strings.TrimSuffix(operand.Node.Name(), ".weight"))
-		case of != nil && (n.Op == Add || n.Op == Accumulate): // a sum over uses, or over micro-batches
+		case of != nil && sums(n):
 			return g.describe(Subject{of, true})
 		}
 	}
@@ -65,6 +65,17 @@ func (g *Graph) describe(s Subject) string {
 		return what + n.Op.Name + " in " + anyLayer(n.Layer.String())
 	}
 	return what + n.Op.Name
+}
+
+// sums reports whether a node could be a gradient's sum over uses, or over micro-batches.
+func sums(n *Node) bool { return n.Op == Add || n.Op == Accumulate }
+
+// lastTerm follows sums of sums back to what was added last, and stops at a gradient.
+func (g *Graph) lastTerm(v *Value) *Value {
+	for g.Gradients[v] == nil && sums(v.Node) {
+		v = g.original(v.Node.In[len(v.Node.In)-1])
+	}
+	return v
 }
 
 // original follows a value back through the ops that only change its form or its place.
