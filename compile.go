@@ -100,8 +100,8 @@ func Compile(job *graph.Job, o Options) (*Program, error) {
 		return nil, errors.New("there is no job to compile")
 	case int(o.Recompute) >= len(recomputeModes):
 		return nil, fmt.Errorf("there is no recomputation mode %d", o.Recompute)
-	case o.Kernels != LockstepKernels && internalJob(job).NeedsFP8():
-		return nil, errors.New("PyTorch's kernels are not priced in fp8; use bf16, or Lockstep's kernels")
+	case !o.Kernels.prices(internalJob(job)):
+		return nil, errUnpricedFP8
 	case o.MemoryLimit < 0:
 		return nil, errors.New("the memory limit is negative")
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/cost"
+	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/torchcost"
 )
 
@@ -52,3 +53,7 @@ func (p *Program) kernelAssumptions() []string {
 	}
 	return torch.Assumptions(p.result.Job)
 }
+
+var errUnpricedFP8 = errors.New("PyTorch's kernels are not priced in fp8; use bf16, or Lockstep's kernels")
+
+func (k Kernels) prices(job *ir.Job) bool { return k == LockstepKernels || !job.NeedsFP8() }

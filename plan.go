@@ -11,6 +11,7 @@ import (
 
 	"github.com/lockstep-ml/lockstep/cost"
 	"github.com/lockstep-ml/lockstep/graph"
+	"github.com/lockstep-ml/lockstep/internal/compile"
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/pipeline"
 	"github.com/lockstep-ml/lockstep/internal/plan"
@@ -182,7 +183,11 @@ func (s Search) problem() (*plan.Problem, error) {
 		if err != nil || job == nil || internalJob(job) == nil {
 			return nil, cmp.Or(err, errors.New("the function that traces the model returned no job"))
 		}
-		return internalJob(job), nil
+		// Every layout would be refused for these, so the search must end at its first trace.
+		if !s.Options.Kernels.prices(internalJob(job)) {
+			return nil, errUnpricedFP8
+		}
+		return internalJob(job), compile.CheckGPU(internalJob(job), target)
 	}
 	return p, nil
 }

@@ -44,9 +44,6 @@ type RouteOptions struct {
 	Chunks int
 }
 
-// maxChunks bounds RouteOptions.Chunks.
-const maxChunks = 16
-
 // An Expert traces what the experts do to their rows, which it must treat one by one. Its project
 // multiplies each row by the transpose of its own expert's matrix, of weights [out, experts, in].
 // It may be called several times, for a part of the rows each.
@@ -98,8 +95,8 @@ func (x Value) newRouter(choices Value, o RouteOptions, expert Expert) router {
 		g.Fail("route: the rows must be sharded evenly, and over the experts' axis (got %v)", x)
 	case !(o.CapacityFactor >= 0):
 		g.Fail("route: the capacity factor %v is negative", o.CapacityFactor)
-	case o.Chunks < 0 || o.Chunks > maxChunks:
-		g.Fail("route: %d chunks are outside 1 to %d", o.Chunks, maxChunks)
+	case o.Chunks < 0 || o.Chunks > ir.MaxExchangeChunks:
+		g.Fail("route: %d chunks are outside 1 to %d", o.Chunks, ir.MaxExchangeChunks)
 	}
 	r.rows, r.k = x.Shape()[0]/holders.Size(), choices.Shape()[1]
 	return r

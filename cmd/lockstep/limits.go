@@ -24,6 +24,8 @@ func (j *jobFlags) checkLimits() error {
 		return fmt.Errorf("--batch %d is past the limit of %d sequences", j.batch, maxBatch)
 	case j.seq > maxSeq:
 		return fmt.Errorf("--seq %d is past the limit of %d tokens", j.seq, maxSeq)
+	case j.expertChunks > ir.MaxExchangeChunks:
+		return fmt.Errorf("--expert-chunks %d is past the limit of %d", j.expertChunks, ir.MaxExchangeChunks)
 	}
 	return nil
 }

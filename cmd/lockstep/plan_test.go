@@ -73,8 +73,33 @@ func TestBadPlansAndBudgetsAreRefused(t *testing.T) {
 	}
 }
 
+func TestPlanRefusesBeforeSearchingWhatNoLayoutCanRun(t *testing.T) {
+	for flags, want := range map[string]string{
+		"--dtype fp8 --gpu a100-80gb":       "8.9 or later, and a100-80gb has 8.0",
+		"--dtype fp8 --kernels torch-eager": "not priced in fp8",
+		"--expert-chunks 17":                "--expert-chunks 17 is past the limit of 16",
+	} {
+		o := invoke(t, "plan --gpus 2"+plannedJob+flags)
+		assert.Equal(t, exitBadInput, o.status, flags)
+		assert.Contains(t, o.stderr, want, flags)
+		assert.NotContains(t, o.stderr, "layout", flags)
+	}
+}
+
 func TestPlanSplitsASequenceThatDoesNotDivide(t *testing.T) {
 	o := invoke(t, "plan --model testdata/one-layer.json --batch 2 --seq 16 --gpus 7")
 	require.Zero(t, o.status, o.stderr)
 	assert.Contains(t, o.stdout, "--mesh cp=7")
+}
+
+// The layout waits for a slow network, and fits only if it recomputes everything.
+func TestPlanListsAProgramOnce(t *testing.T) {
+	model := fileHolding(t, "config.json", `{"model_type": "llama", "vocab_size": 32000, "hidden_size": 2048,
+		"intermediate_size": 5632, "num_hidden_layers": 2, "num_attention_heads": 16, "num_key_value_heads": 4}`)
+	job := " --batch 16 --seq 8192 --mesh fsdp=4 --micro-batch 4 --zero 3 --gpus-per-node 1 --network 50Gb/s --model " + model
+	o := invoke(t, "plan --json --gpus 4 --memory-limit 4GiB"+job)
+	var layouts []plannedLayout
+	require.NoError(t, json.Unmarshal([]byte(o.stdout), &layouts), o.stderr)
+	require.Contains(t, o.stderr, "recomputation full", "it was tried")
+	require.Len(t, layouts, 1)
 }

@@ -62,6 +62,14 @@ func Fit(job *ir.Job, o Options) (*Result, error) {
 // the step that is priced is the same.
 func FitFirst(job *ir.Job, o Options) (*Result, error) { return fitWithin(job, o, nil) }
 
+// CheckGPU refuses a job that the target's GPU cannot run in any layout.
+func CheckGPU(job *ir.Job, target cost.Target) error {
+	if gpu := target.GPU; gpu.Capability() < kernels.Ada && job.NeedsFP8() {
+		return kernels.NoFP8(gpu.Name, kernels.Capability(gpu.ComputeCapability))
+	}
+	return nil
+}
+
 // fitWithin gives each program a limit of its own, unless limits is nil.
 func fitWithin(job *ir.Job, o Options, limits []int64) (*Result, error) {
 	if o.Target.GPU.Name == "" {
@@ -78,8 +86,8 @@ func fitWithin(job *ir.Job, o Options, limits []int64) (*Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	if gpu := o.Target.GPU; gpu.Capability() < kernels.Ada && job.NeedsFP8() {
-		return nil, kernels.NoFP8(gpu.Name, kernels.Capability(gpu.ComputeCapability))
+	if err := CheckGPU(job, o.Target); err != nil {
+		return nil, err
 	}
 	if err := check.Job(job); err != nil {
 		return nil, err

@@ -32,6 +32,9 @@ type Room struct {
 // RoomForAll is the room that no routing overflows.
 func RoomForAll(turns int) Room { return Room{Imbalance: math.Inf(1), Turns: turns} }
 
+// MaxExchangeChunks bounds the parts into which a rank cuts the tokens that it sends to the experts.
+const MaxExchangeChunks = 16
+
 // A Routing says what room a job was traced with, and how to get more.
 type Routing struct {
 	Room

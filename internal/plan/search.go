@@ -143,7 +143,7 @@ func (p *Problem) Best(ctx context.Context, ranks int) (ranked []Outcome, enough
 	// If the model refuses all that might fit, the want of memory may still be the cause.
 	ranked, err = s.run(ctx, ranks, false)
 	if len(ranked) > 0 || p.OnlyThisSize || err != nil && !errors.Is(err, s.refusal) {
-		return ranked, 0, err
+		return withoutVainRecomputation(ranked), 0, err
 	}
 	for _, more := range larger(ranks) {
 		ranked, err := s.run(ctx, more, true)
@@ -154,6 +154,19 @@ func (p *Problem) Best(ctx context.Context, ranks int) (ranked []Outcome, enough
 		}
 	}
 	return nil, 0, err
+}
+
+// withoutVainRecomputation drops a layout that was tried again with more recomputation, unless that made it faster.
+// It may be the very program that auto chose.
+func withoutVainRecomputation(ranked []Outcome) []Outcome {
+	listed := map[Layout]bool{}
+	return slices.DeleteFunc(ranked, func(o Outcome) bool {
+		l := o.Layout
+		l.Auto, l.Recompute = false, passes.None
+		vain := listed[l] && !o.Auto
+		listed[l] = true
+		return vain
+	})
 }
 
 // larger lists the doublings of a cluster, and the powers of two between them.
