@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -81,7 +82,9 @@ func TestRunRestartsALostRankFromTheCheckpoint(t *testing.T) {
 	job.signal(syscall.SIGTERM)
 	steps := job.finished()
 	require.Contains(t, job.stderr(), "restart 1 of 1, after: rank 1 was ended by signal 9")
-	steps = slices.Compact(steps) // a step that was not yet saved is repeated
+	// The steps whose save had not ended are repeated.
+	slices.SortStableFunc(steps, func(a, b stepLine) int { return cmp.Compare(a.Step, b.Step) })
+	steps = slices.Compact(steps)
 	require.Equal(t, spawn(t, smallTraining(t, fmt.Sprint("--mesh fsdp=2 --steps ", len(steps)))).finished(), steps)
 }
 

@@ -300,7 +300,7 @@ func FuzzMessages(f *testing.F) {
 	defer listener.Close()
 	f.Fuzz(func(t *testing.T, first byte, firstBody []byte, second byte, secondBody []byte) {
 		h := &hub{pace: paceOf(1), peers: []peer{{out: newOutbox()}, {out: newOutbox()}}, joined: 2, listener: listener}
-		h.values, h.getters = map[string][]byte{}, map[string][]getter{}
+		h.values, h.getters, h.lanes = map[string][]byte{}, map[string][]getter{}, map[int]*gathering{}
 		m := newMember(Options{})
 		for rank, frame := range []wire.Frame{{Kind: first, Body: firstBody}, {Kind: second, Body: secondBody}} {
 			hubErr, memberErr := h.receive(rank, frame), m.receive(frame)
