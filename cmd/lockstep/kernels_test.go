@@ -12,7 +12,7 @@ func TestTraceAndEstimateNameTheKernelThatWillRun(t *testing.T) {
 	require.Contains(t, invoke(t, "trace"+job+" --dtype f32 --after fuse").stdout, "# kernel plain_attention\n")
 
 	require.NotContains(t, invoke(t, "estimate"+job).stderr, "slow kernel")
-	require.Regexp(t, `attention_grad runs on the slow kernel plain_attention_grad, which takes \d+% of the step, because cuDNN`,
+	require.Regexp(t, `attention_grad runs on the slow kernel plain_attention_grad, which takes \d+% of the step, because .* only bf16 and f16`,
 		invoke(t, "estimate"+job+" --dtype f32").stderr)
 }
 

@@ -80,7 +80,7 @@ const (
 	Stream                           // bound by memory, with every element on its own
 	MatMul                           // a library's matmul, on the tensor cores if it is in 16 bits
 	HopperMatMul                     // a matmul on our main loop for Hopper, with an epilogue
-	GroupedMatMul                    // the experts' matmuls on the tensor cores, with Ampere's instructions
+	GroupedMatMul                    // our products on the tensor cores with Ampere's instructions, such as the experts'
 	HopperGroupedMatMul              // the same on our main loop for Hopper, which keeps up with the library's
 	Attention                        // fused attention on the tensor cores
 	AttentionGrad                    // its backward pass

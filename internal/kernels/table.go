@@ -53,6 +53,10 @@ var all = []Kernel{
 		Reads: queriesKeysValues, Alignment: packBytes, Workspace: cudnnWorkspace, Price: Price{Class: Attention},
 	},
 	{
+		Name: "tiled_attention", Ops: ops(ir.Attention), Generate: tiledAttention, RunsOn: sinceAmpere, Refuses: tiledAttentionRefuses,
+		Reads: queriesKeysValues, Alignment: packBytes, Fallback: true, Price: Price{Class: GroupedMatMul, Efficiency: 0.38},
+	},
+	{
 		Name: "plain_attention", Ops: ops(ir.Attention), Generate: attention, Fallback: true,
 		Reads: queriesKeysValues, Price: Price{Class: Scalar, Efficiency: 0.17},
 	},
@@ -63,6 +67,11 @@ var all = []Kernel{
 	{
 		Name: "cudnn_attention_grad", Ops: ops(ir.AttentionGrad), Library: CuDNN, RunsOn: sinceAmpere, Refuses: cudnnRefuses,
 		Reads: queriesKeysValues, Writes: TokenRows, Alignment: packBytes, Workspace: cudnnGradWorkspace, Price: Price{Class: AttentionGrad},
+	},
+	{
+		Name: "tiled_attention_grad", Ops: ops(ir.AttentionGrad), Generate: tiledAttentionGrad, RunsOn: sinceAmpere,
+		Refuses: tiledAttentionRefuses, Reads: queriesKeysValues, Writes: TokenRows, Alignment: packBytes, Workspace: attentionGradWorkspace,
+		Fallback: true, Price: Price{Class: GroupedMatMul, Efficiency: 0.27},
 	},
 	{
 		Name: "plain_attention_grad", Ops: ops(ir.AttentionGrad), Generate: attentionGrad, Fallback: true,

@@ -134,6 +134,7 @@ func featureCases() []attentionCase {
 	return []attentionCase{
 		{name: "every feature in f32", dtype: ir.F32, AttentionAttrs: every, seq: 150, size: 24, valueSize: 16, segment: packedRows(60, 140)},
 		{name: "every feature", AttentionAttrs: every, seq: 150, size: 32, valueSize: 16, segment: packedRows(90, 140)},
+		{name: "tiled, biased", tiled: true, dtype: ir.F16, seq: 70, keys: 133, full: true, size: 24, biasShape: []int64{2, 1, 2}},
 	}
 }
 
@@ -169,6 +170,14 @@ func attentionCases() []attentionCase {
 		{name: "packed and mirrored", AttentionAttrs: attrs{Mirrored: true, Window: 170, SoftCap: 1}, batch: 6, kv: 1, seq: 300, keys: 600, ranks: 2, segment: oddRows},
 		{name: "chunks", AttentionAttrs: attrs{Chunk: 100}},
 		{name: "chunks, mirrored", AttentionAttrs: attrs{Mirrored: true, Chunk: 170}, seq: 400, keys: 800, ranks: 2},
+
+		{name: "tiled, odd", tiled: true, AttentionAttrs: attrs{Window: 77, Sinks: true}, seq: 333, size: 72, valueSize: 40},
+		{name: "tiled, wide", tiled: true, seq: 203, kv: 1, size: 256, segment: packedRows(200, 190)},
+		{name: "tiled, from one tensor", tiled: true, seq: 203, fused: true},
+		{name: "tiled, in odd rows", tiled: true, batch: 6, seq: 400, kv: 1, segment: oddRows},
+		{name: "tiled, with huge scores", tiled: true, AttentionAttrs: attrs{Scale: 8}, seq: 300, segment: packedRows(300, 290)},
+		{name: "tiled, not causal", tiled: true, full: true, seq: 200, ranks: 2, size: 128, segment: packedRows(150, 190)},
+		{name: "tiled, mirrored", tiled: true, AttentionAttrs: attrs{Mirrored: true, Window: 90, Chunk: 170}, seq: 200, keys: 400, ranks: 2},
 
 		{name: "biased by head", biasShape: []int64{1, 2, 2}},
 		{name: "biased by row, odd", seq: 203, keys: 333, full: true, biasShape: []int64{2, 1, 1}},
@@ -210,6 +219,8 @@ func timedAttention() (all []attentionCase) {
 		{name: "llama", batch: 2, seq: 8192, kv: 8, group: 4, size: 128},
 		{name: "llama-short", batch: 8, seq: 2048, kv: 8, group: 4, size: 64},
 		{name: "llama-biased", batch: 2, seq: 2048, kv: 8, group: 4, size: 128, biasShape: []int64{1, 8, 4}},
+		{name: "llama-tiled", batch: 2, seq: 4096, kv: 8, group: 4, size: 128, tiled: true},
+		{name: "llama-short-tiled", batch: 8, seq: 2048, kv: 8, group: 4, size: 64, tiled: true},
 		{name: "gpt-oss", AttentionAttrs: attrs{Window: 128, Sinks: true}, batch: 2, seq: 4096, kv: 8, group: 8},
 		{name: "gemma-uncapped", batch: 2, seq: 4096, kv: 8, size: 256},
 		{name: "gemma", AttentionAttrs: attrs{SoftCap: 50}, batch: 2, seq: 4096, kv: 8, size: 256},
