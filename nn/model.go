@@ -47,7 +47,7 @@ func Open(source string) (*Model, error) {
 // that is not implemented, as long as that changes neither shapes nor cost. Notes then names the setting.
 func OpenShapes(source string) (*Model, error) {
 	info, err := os.Stat(source)
-	if config, ok := presetConfig(source); ok && (err != nil || info.IsDir() && !hasConfig(source)) {
+	if config, ok := presetConfig(source); ok && (err != nil || info.IsDir() && !holds(source, configFile)) {
 		return parseModel(config)
 	}
 	if errors.Is(err, fs.ErrNotExist) {
@@ -55,6 +55,9 @@ func OpenShapes(source string) (*Model, error) {
 	}
 	folder, path := "", source
 	if err == nil && info.IsDir() {
+		if !holds(source, configFile) && holds(source, adapterConfigFile) {
+			return nil, fmt.Errorf("%s holds a PEFT adapter and no %s; give its base model as the model, and this folder as the adapter", source, configFile)
+		}
 		folder, path = source, filepath.Join(source, configFile)
 	}
 	if filepath.Ext(path) != ".json" && safetensors.LooksLikeWeights(path) {
@@ -82,8 +85,8 @@ func parseModel(config string) (*Model, error) {
 
 const configFile = "config.json"
 
-func hasConfig(folder string) bool {
-	_, err := os.Stat(filepath.Join(folder, configFile))
+func holds(folder, file string) bool {
+	_, err := os.Stat(filepath.Join(folder, file))
 	return err == nil
 }
 

@@ -21,6 +21,7 @@ import (
 const (
 	adapterConfigFile  = "adapter_config.json"
 	adapterWeightsFile = "adapter_model.safetensors"
+	pickledAdapterFile = "adapter_model.bin"
 )
 
 // adapterConfig has the keys of PEFT's LoraConfig that we read and write.
@@ -122,6 +123,10 @@ func (m *Model) LoRA() *LoRA {
 func (m *Model) OpenAdapter(folder string) (*Weights, error) {
 	if m.LoRA() == nil {
 		return nil, errors.New("the model has no adapters; see Model.Tuned")
+	}
+	if !holds(folder, adapterWeightsFile) && holds(folder, pickledAdapterFile) {
+		return nil, fmt.Errorf("%s holds %s, but only %s is read; load the adapter in PEFT, and save it with safe_serialization=True",
+			folder, pickledAdapterFile, adapterWeightsFile)
 	}
 	path := filepath.Join(folder, adapterWeightsFile)
 	files, err := safetensors.OpenFile(path)
