@@ -154,7 +154,8 @@ func (t *training) warnOfExamples(flag string, set *examples.Set) {
 		t.say("warning: --%s has seq_lengths, which is ignored, so the examples of a row attend to one another; write them without packing", flag)
 	}
 	if set.UnusedMask != "" {
-		t.say("warning: --%s has %s, which is ignored; to leave tokens out of the loss, give them labels of -100", flag, set.UnusedMask)
+		t.say("warning: --%s has %s, which is ignored, so every token is a target; "+
+			"to leave tokens out of the loss, give them -100 in a column named labels", flag, set.UnusedMask)
 	}
 }
 

@@ -142,6 +142,26 @@ func TestTuningNamesWhatItRefuses(t *testing.T) {
 	}
 }
 
+func TestAnAdapterThatCannotBeUsedIsRefusedWithTheCause(t *testing.T) {
+	adapter := filepath.Dir(fileHolding(t, "adapter_config.json", `{"peft_type": "LORA", "target_modules": ["q_proj"]}`))
+	require.NoError(t, os.WriteFile(filepath.Join(adapter, "adapter_model.bin"), nil, 0o600))
+	for flag, cause := range map[string]string{"--model": "holds a PEFT adapter", "--adapter": "holds adapter_model.bin"} {
+		o := invoke(t, tuneOnCPU+" --steps 1", flag, adapter)
+		require.Equal(t, 2, o.status, flag)
+		require.Contains(t, o.stderr, cause)
+	}
+}
+
+func TestTrainWarnsOfLabelsUnderAnotherName(t *testing.T) {
+	said := func(row string) string {
+		o := invoke(t, tuneOnCPU+" --steps 1 --data", fileHolding(t, "a.jsonl", row))
+		require.Zero(t, o.status, o.stderr)
+		return o.stderr
+	}
+	require.Contains(t, said(`{"input_ids": [1, 2, 3], "label": [-100, -100, 3]}`), "has label, which is ignored, so every token is a target")
+	require.NotContains(t, said(`{"input_ids": [1, 2, 3], "label": 0, "labels": [-100, -100, 3]}`), "ignored")
+}
+
 func TestEstimateAndPlanTakeLoRA(t *testing.T) {
 	const job = " --model gpt2 --batch 2 --seq 64 --lora 8 --lora-targets c_attn"
 	require.EqualValues(t, 12*8*(768+3*768), jsonLines(t, "estimate"+job)[0]["trained_parameters"])

@@ -18,8 +18,8 @@ const attentionColumn = "attention_mask"
 // packingColumn has the lengths of the examples that TRL has packed into a row.
 const packingColumn = "seq_lengths"
 
-// maskColumns are those with which TRL leaves tokens out of the loss.
-var maskColumns = []string{"completion_mask", "assistant_masks"}
+// maskColumns are those with which other trainers choose the targets: transformers' other names for labels, and TRL's masks.
+var maskColumns = []string{"label", "label_ids", "completion_mask", "assistant_masks"}
 
 // An example has no labels if all of its tokens are targets.
 type example struct {

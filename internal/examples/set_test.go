@@ -108,6 +108,19 @@ func TestRowsThatTRLHasPackedAreNoticed(t *testing.T) {
 	}
 }
 
+func TestLabelsUnderAnotherNameAreNoticed(t *testing.T) {
+	type row struct {
+		IDs   []int32 `parquet:"input_ids,list"`
+		Label []int32 `parquet:"label,list"`
+	}
+	table := filepath.Join(t.TempDir(), "a.parquet")
+	require.NoError(t, parquet.WriteFile(table, []row{{[]int32{5, 6}, []int32{Ignored, 6}}}))
+	const line = `{"input_ids": [5, 6], "label": [-100, 6]}`
+	for _, path := range []string{table, fileHolding(t, "plain.jsonl", line), fileHolding(t, "tab.jsonl", "\t"+line)} {
+		require.Equal(t, "label", open(t, path, 4).UnusedMask, path)
+	}
+}
+
 func TestABadRowIsNamedByItsLine(t *testing.T) {
 	for line, cause := range map[string]string{
 		`{"input_ids": [1, 1000]}`: "vocabulary", `{"input_ids": [1, 2], "labels": [1, -1]}`: "labels has -1",
