@@ -149,7 +149,7 @@ func (p *Program) Estimate() Estimate {
 	}
 	for _, x := range slowest.Exposures {
 		e.Exposed = append(e.Exposed, Exposure{
-			Op: x.Node.Op.Name, Axis: x.Group, Source: x.Node.Pos, Stage: x.Node.Phase.String(), Count: x.Count, Seconds: x.Seconds,
+			Op: x.Node.Op.Name, Axis: x.Group, Source: x.Node.Pos, Stage: phaseOf(x.Node).String(), Count: x.Count, Seconds: x.Seconds,
 			Why: x.Why(), WhyExposed: x.Because,
 		})
 	}
@@ -167,4 +167,12 @@ func (p *Program) memorySplit() MemorySplit {
 
 func packs(g *ir.Graph) bool {
 	return slices.ContainsFunc(g.Nodes, func(n *ir.Node) bool { return n.Op == ir.Attention && n.Attrs.(ir.AttentionAttrs).Segmented })
+}
+
+// phaseOf counts the reduction of a summed gradient with the backward pass, although it is traced after it.
+func phaseOf(collective *ir.Node) ir.Phase {
+	if collective.Phase == ir.Forward && len(collective.In) > 0 && collective.In[0].Base().Node.Phase == ir.Backward {
+		return ir.Backward
+	}
+	return collective.Phase
 }

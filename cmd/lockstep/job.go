@@ -92,7 +92,7 @@ func addJobFlags(cmd *cobra.Command) *jobFlags {
 	f = cmd.Flags()
 	f.StringVar(&j.recompute, "recompute", "auto", "none, attention, selective, full, or auto: the least that fits")
 	f.StringVar(&j.memoryLimit, "memory-limit", "", "what a rank must fit in, such as 70GiB (default the device's)")
-	f.StringSliceVar(&j.disable, "disable-pass", nil, "skip a pass: "+strings.Join(lockstep.Passes(), ", "))
+	f.StringSliceVar(&j.disable, "disable-pass", nil, "skip a pass, other than quantize, copies and streams: "+strings.Join(lockstep.Passes(), ", "))
 	f.StringSliceVar(&j.force, "force-pass", nil, "apply pad, hoist, split-matmul, fuse-matmul or bucket wherever it is legal, whatever it costs, as the other passes always are")
 	f.StringVar(&j.gpu, "gpu", "", strings.Join(lockstep.GPUs(), ", ")+", or a profile's file (default the GPU in use, or h100-80gb)")
 	f.IntVar(&j.gpusPerNode, "gpus-per-node", 8, "GPUs in a node, unless the profile says")

@@ -69,6 +69,12 @@ func TestEstimateGivesEveryKey(t *testing.T) {
 	require.Regexp(t, `(?s)Step .*Peak memory.*Most exposed.*nn/\w+\.go:\d+.*exists because.*shows because`, invoke(t, "estimate"+tinyJob).stdout)
 }
 
+func TestASummedGradientIsReducedInTheBackwardPass(t *testing.T) {
+	printed := invoke(t, "estimate --model tiny --mesh fsdp=2 --zero 1 --batch 8 --micro-batch 2 --seq 16").stdout
+	require.Contains(t, printed, "reduce_scatter on fsdp, backward")
+	require.NotContains(t, printed, "reduce_scatter on fsdp, forward")
+}
+
 func TestEveryCommandAndSavedGraphHasTheJobsFingerprint(t *testing.T) {
 	const job = tinyJob + " --micro-batch 1"
 	want := jsonLines(t, "estimate"+job)[0]
