@@ -181,6 +181,38 @@ func TestAJobsTextHoldsItsLastResort(t *testing.T) {
 	require.ErrorContains(t, err, "must be followed by a second job")
 }
 
+func TestARewriteHoldsInTheRoomierPrograms(t *testing.T) {
+	toSine := func(n passes.Node) *passes.Replacement {
+		if n.Op() != "tanh" {
+			return nil
+		}
+		return &passes.Replacement{From: n.Operands(), Formula: func(x []graph.Value) graph.Value { return x[0].Sin() }}
+	}
+	rewritten := func(job *graph.Job) *lockstep.Session {
+		job, err := passes.Rewrite(job, toSine)
+		require.NoError(t, err)
+		return routedSession(t, job, lockstep.Options{})
+	}
+	traced := routedJob(t, 8, 1)
+	read, err := graph.Parse("job", textOf(t, traced))
+	require.NoError(t, err)
+	for _, job := range []*graph.Job{traced, read} {
+		alone, spread := rewritten(routedJob(t, 1, 1)), rewritten(job)
+		for _, share := range []float64{0, 0.3, 1} {
+			stepSkewed(t, alone, share)
+			stepSkewed(t, spread, share)
+			requireSameTraining(t, alone, spread)
+		}
+		require.Greater(t, spread.Routing().Room, 1.25)
+	}
+
+	profile, _ := cost.Builtin("h100-80gb")
+	fused, err := passes.Apply(traced, passes.Options{Target: profile.Target(), Until: "fuse"})
+	require.NoError(t, err)
+	_, err = passes.Rewrite(fused, toSine)
+	require.ErrorContains(t, err, "rewrite it as it was traced")
+}
+
 func TestAnOverflowWithoutARoomierProgramIsAnErrorAndChangesNothing(t *testing.T) {
 	profile, _ := cost.Builtin("h100-80gb")
 	scheduled, err := passes.Apply(routedJob(t, 8, 1), passes.Options{Target: profile.Target()})

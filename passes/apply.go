@@ -43,11 +43,11 @@ func Apply(job *graph.Job, o Options) (*graph.Job, error) {
 		return nil, fmt.Errorf("there is no recomputation mode %d", o.Recompute)
 	}
 	ranks := given.Ranks()
-	return eachProgram(given, last, func(i int, g *ir.Graph) error {
+	return public(eachProgram(given, last, func(i int, g *ir.Graph) error {
 		config.Pricer = o.Target.Pricer(ranks[i][0])
 		Run(g, &config, from, to)
 		return nil
-	})
+	}))
 }
 
 // After is the position in Names of the pass that follows the named one, or 0 for the empty name.
@@ -60,7 +60,7 @@ func After(name string) (int, error) {
 }
 
 // eachProgram makes a new job, whose programs are changed copies of the given one's.
-func eachProgram(given *ir.Job, after string, change func(i int, g *ir.Graph) error) (*graph.Job, error) {
+func eachProgram(given *ir.Job, after string, change func(i int, g *ir.Graph) error) (*ir.Job, error) {
 	job := &ir.Job{Mesh: given.Mesh, Assignment: given.Assignment, After: after, Traced: cmp.Or(given.Traced, given), Routing: given.Routing}
 	for i, g := range given.Programs {
 		g = g.Clone()
@@ -68,6 +68,13 @@ func eachProgram(given *ir.Job, after string, change func(i int, g *ir.Graph) er
 			return nil, err
 		}
 		job.Programs = append(job.Programs, g)
+	}
+	return job, nil
+}
+
+func public(job *ir.Job, err error) (*graph.Job, error) {
+	if err != nil {
+		return nil, err
 	}
 	return new(graph.Job(ir.Ref(job))), nil
 }

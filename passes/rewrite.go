@@ -32,7 +32,10 @@ type Replacement struct {
 }
 
 // Rewrite applies a pass of the user's own, drops what that leaves unused, and returns the job that results.
-// The built-in passes go on from where the given job stood, which must be before the pass "copies".
+// The built-in passes go on from where the given job stood, which must be before the pass "quantize".
+//
+// A job from graph.TraceForImbalance has roomier programs for the steps that overflow. They are rewritten too, so own
+// is called again when the job is compiled and when it is opened. Such a job must not have been through a built-in pass.
 func Rewrite(job *graph.Job, own Pass) (*graph.Job, error) {
 	given, err := ir.Given((*ir.JobRef)(job))
 	if err != nil {
@@ -41,6 +44,10 @@ func Rewrite(job *graph.Job, own Pass) (*graph.Job, error) {
 	if own == nil {
 		return nil, errors.New("the pass is nil")
 	}
+	return public(rewriteJob(given, own))
+}
+
+func rewriteJob(given *ir.Job, own Pass) (*ir.Job, error) {
 	next, err := After(given.After)
 	if err != nil {
 		return nil, err
@@ -48,7 +55,33 @@ func Rewrite(job *graph.Job, own Pass) (*graph.Job, error) {
 	if slices.ContainsFunc(table[:next], func(p pass) bool { return p.required }) {
 		return nil, fmt.Errorf("it is too late to rewrite a job after pass %s, which prepares it for lowering", given.After)
 	}
-	return eachProgram(given, given.After, func(_ int, g *ir.Graph) error { return rewrite(g, own) })
+	job, err := eachProgram(given, given.After, func(_ int, g *ir.Graph) error { return rewrite(g, own) })
+	if err != nil || !given.Routing.CanOverflow() {
+		return job, err
+	}
+	if given.After != "" {
+		return nil, fmt.Errorf("the roomier programs that redo this job's overflowing steps have not been through pass %s, so they "+
+			"cannot be rewritten alike; rewrite it as it was traced, or trace it for an imbalance of +Inf", given.After)
+	}
+	job.Routing, err = rewriteRoomier(*given.Routing, own)
+	return job, err
+}
+
+// rewriteRoomier applies a pass to every job that the routing holds or can trace.
+func rewriteRoomier(r ir.Routing, own Pass) (_ *ir.Routing, err error) {
+	if retrace := r.Retrace; retrace != nil {
+		r.Retrace = func(room ir.Room) (*ir.Job, error) {
+			roomier, err := retrace(room)
+			if err != nil {
+				return nil, err
+			}
+			return rewriteJob(roomier, own)
+		}
+	}
+	if r.LastResort != nil {
+		r.LastResort, err = rewriteJob(r.LastResort, own)
+	}
+	return &r, err
 }
 
 func rewrite(g *ir.Graph, own Pass) (err error) {
