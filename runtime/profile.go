@@ -36,7 +36,7 @@ func (s *Session) Profile(ctx context.Context) ([]Timing, error) {
 	}
 	var measured []cuda.Timing
 	err := s.inner.StepBy(ctx, func(variant int) (err error) {
-		measured, err = s.gpu.ProfileVariant(ctx, variant)
+		measured, err = s.gpu.Profile(ctx, variant)
 		return s.diagnose(ctx, err)
 	})
 	if err != nil {

@@ -260,7 +260,7 @@ func (c attentionCase) benchmark(b *testing.B) {
 	prime(b, r, r.program, 0)
 	least := map[string]float64{}
 	for b.Loop() {
-		timings, err := r.Profile(b.Context())
+		timings, err := r.Profile(b.Context(), 0)
 		require.NoError(b, err)
 		for _, t := range timings {
 			if t.Instr.Kind == lir.Launch && t.Instr.Node.Flops() > 0 {

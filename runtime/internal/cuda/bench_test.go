@@ -73,7 +73,7 @@ func report(b *testing.B, plan *lir.Plan, o Options) {
 	prime(b, r, r.program, 0)
 	var least []Timing
 	for range max(b.N, 5) {
-		timings, err := r.Profile(b.Context())
+		timings, err := r.Profile(b.Context(), 0)
 		require.NoError(b, err)
 		for i := range least {
 			timings[i].Duration = min(timings[i].Duration, least[i].Duration)

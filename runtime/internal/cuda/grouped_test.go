@@ -170,7 +170,7 @@ func BenchmarkExperts(b *testing.B) {
 			prime(b, r, r.program, 0)
 			var steps [][]Timing
 			for b.Loop() {
-				timings, err := r.Profile(b.Context())
+				timings, err := r.Profile(b.Context(), 0)
 				require.NoError(b, err)
 				steps = append(steps, timings)
 			}

@@ -16,12 +16,9 @@ type Timing struct {
 	Duration time.Duration // of one run, on average
 }
 
-// Profile runs one step, outside its graphs, and times each launch and collective. The events round
+// Profile runs one step of a variant, outside its graphs, and times each launch and collective. The events round
 // each add a few microseconds. Timings are in the order of the blocks and their instructions.
-func (r *Rank) Profile(ctx context.Context) ([]Timing, error) { return r.ProfileVariant(ctx, 0) }
-
-// ProfileVariant is Profile for one of the program's Variants.
-func (r *Rank) ProfileVariant(ctx context.Context, variant int) ([]Timing, error) {
+func (r *Rank) Profile(ctx context.Context, variant int) ([]Timing, error) {
 	program := *r.program
 	program.Schedule = program.Variants()[variant].Schedule
 	p := profiler{Rank: r, schedule: program.Schedule, totals: map[*lir.Instr]time.Duration{}}

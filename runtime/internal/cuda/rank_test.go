@@ -132,7 +132,7 @@ func TestStandInFillsAndLasts(t *testing.T) {
 	for _, size := range []int64{3, 100_000} {
 		r := open(t, gathering(t, size), Options{Rank: 5, StandIn: taking(duration)})
 		prime(t, r, r.program, 5)
-		timings, err := r.Profile(t.Context())
+		timings, err := r.Profile(t.Context(), 0)
 		require.NoError(t, err)
 		assert.Equal(t, ir.AllGather, timings[0].Instr.Node.Op)
 		assert.EqualValues(t, 1, timings[0].Times)
