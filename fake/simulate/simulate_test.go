@@ -49,7 +49,9 @@ func playOn(t *testing.T, target cost.Target, text string) perf.Step {
 func matMul(t *testing.T) float64 { return play(t, "%y = matmul %x %x").Seconds }
 
 func TestKernelsTakeTheirArithmeticOrTheirTraffic(t *testing.T) {
-	step := play(t, "%y = matmul %x %x")
+	even := target
+	even.GPU.Multiprocessors = 128 // so that the tiles fill whole waves
+	step := playOn(t, even, "%y = matmul %x %x")
 	require.Equal(t, 2.0*8192*8192*8192, step.Flops)
 	require.InEpsilon(t, step.Flops/(target.GPU.BF16Flops*target.GPU.MatmulEfficiency), step.Seconds, 0.05)
 	require.InEpsilon(t, 2*target.GPU.CopySeconds(2*bytes), play(t, "%y = neg %x\n%z = neg %y").Seconds, 1e-9)
