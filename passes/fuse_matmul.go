@@ -10,10 +10,6 @@ import (
 // leastSaving is the seconds that a fusion must save to be worth compiling its kernel.
 const leastSaving = 5e-6
 
-// sumDiscount settles near ties in favour of one kernel for a sum of products. Its price counts the idle part of its
-// last wave and the library's does not, and on an H200 such ties measure 1% of a LoRA step in its favour.
-const sumDiscount = 0.96
-
 // fuseMatMuls runs the elementwise work that follows a matmul in the matmul's own kernel, where the GPU has such a
 // kernel and it is priced below the two launches. For example,
 //
@@ -199,9 +195,6 @@ func (f *matMulFusion) pays(c *Config, replaced ...*ir.Node) bool {
 		return false
 	}
 	saving := -c.Pricer.Seconds(f.node)
-	if f.node.Attrs.(ir.FusedMatMulAttrs).MorePairs > 0 {
-		saving *= sumDiscount
-	}
 	for _, n := range replaced {
 		saving += c.Pricer.Seconds(n)
 	}
