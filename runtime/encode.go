@@ -36,6 +36,9 @@ func encode(t tensor.Tensor, d ir.DType, shape []int64) ([]byte, error) {
 	case []int64:
 		return encodeInts(d, values)
 	case []int32:
+		if d == ir.I32 { // Tokens come this way between steps, while the GPU waits.
+			return element.Bytes(values), nil
+		}
 		return encodeInts(d, values)
 	case []uint32:
 		return encodeInts(d, values)

@@ -23,10 +23,14 @@ type loop struct {
 	progress *progress
 
 	first    int64  // the step that this run began with
-	next     *batch // read one step ahead, while there is still time to stop the other ranks
 	lastGood *batch // the latest whose loss and gradient were finite
 	skipped  int64  // the steps skipped since then
 	saving   bool   // the checkpoint of lastSave was begun, and its outcome is not known yet
+
+	// Batches are read two steps ahead, while a step runs. An error then leaves a step in which to stop the other ranks.
+	next, later *batch
+	laterErr    error
+	loaded      bool // the session has the next step's inputs
 
 	cause     error // every rank stops after this step
 	outputErr error // every rank stops soon
@@ -53,7 +57,9 @@ func (l *loop) runSteps(ctx context.Context) (err error) {
 		return l.validateAlone(ctx)
 	}
 	if l.first < l.steps {
-		l.next, err = l.feed.batchAt(l.feed.position)
+		if l.next, err = l.feed.batchAt(l.feed.position); err == nil {
+			l.readAfter(l.first)
+		}
 	}
 	for step := l.first; step < l.steps && err == nil && l.cause == nil; step++ {
 		err = l.runStep(ctx)
@@ -90,25 +96,11 @@ func (l *loop) update(ctx context.Context, r *stepResult) error {
 	if r.Step == l.first {
 		defer l.task("Running the first step").end()
 	}
-	current, step := l.next, l.session.Step
-	rate, targets := r.Rate, int(current.Counted)
-	if targets == 0 {
-		rate = math.NaN() // This leaves out the update, whose momentum and decay would move the weights.
-	}
+	current, targets := l.next, int(l.next.Counted)
 	if l.data.examples != nil {
 		r.Tokens = &targets
 	}
-	if err := errors.Join(l.session.SetFloat(nn.LearningRate, rate), l.feed.set(current)); err != nil {
-		return failed(err)
-	}
-	if r.Step+1 < l.steps {
-		var err error
-		if l.next, err = l.feed.batchAt(current.Next); err != nil {
-			l.stopFor(err)
-			step = l.session.LastStep
-		}
-	}
-	if err := step(ctx); err != nil {
+	if err := l.takeStep(ctx, r.Step); err != nil {
 		return failed(err)
 	}
 	l.feed.position = current.Next
@@ -121,6 +113,47 @@ func (l *loop) update(ctx context.Context, r *stepResult) error {
 		l.lastGood, l.skipped = current, 0
 	}
 	return nil
+}
+
+// takeStep readies the following steps while this one runs, so that the device waits little between them.
+func (l *loop) takeStep(ctx context.Context, step int64) error {
+	if !l.loaded {
+		if err := l.load(step); err != nil {
+			return err
+		}
+	}
+	if l.laterErr != nil {
+		l.stopFor(l.laterErr)
+		return l.session.LastStep(ctx)
+	}
+	if err := l.session.Enqueue(ctx); err != nil {
+		return err
+	}
+	if step+1 < l.steps {
+		l.next = l.later
+		if err := l.load(step + 1); err != nil {
+			return err
+		}
+		l.readAfter(step + 1)
+	}
+	return l.session.Wait(ctx)
+}
+
+// load gives the session the inputs of the step that takes the next batch.
+func (l *loop) load(step int64) error {
+	rate := l.rate.At(step)
+	if l.next.Counted == 0 {
+		rate = math.NaN() // This leaves out the update, whose momentum and decay would move the weights.
+	}
+	l.loaded = true
+	return errors.Join(l.session.SetFloat(nn.LearningRate, rate), l.feed.set(l.next))
+}
+
+// readAfter reads the batch of the step after the one that takes the next batch, if there is such a step.
+func (l *loop) readAfter(step int64) {
+	if step+1 < l.steps {
+		l.later, l.laterErr = l.feed.batchAt(l.next.Next)
+	}
 }
 
 // stopFor records the first cause of an early end.
@@ -157,6 +190,7 @@ func (l *loop) isHealthy(ctx context.Context) (bool, error) {
 		return l.skipped == 0, nil
 	}
 	defer l.task("Checking the weights").end()
+	l.loaded = false
 	if err := errors.Join(l.session.SetFloat(nn.LearningRate, math.NaN()), l.feed.set(l.lastGood)); err != nil {
 		return false, failed(err)
 	}
