@@ -34,7 +34,7 @@ func Open(ctx context.Context, plan *lir.Plan, o Options) (*Rank, error) {
 	if c := device.target.Capability; c < kernels.Ada && plan.Job.NeedsFP8() {
 		return nil, kernels.NoFP8(device.name, c)
 	}
-	r := &Rank{gpu: device, options: o, program: program, graphs: make([]driver.GraphExec, len(program.Blocks))}
+	r := &Rank{gpu: device, options: o, program: program, graphs: make([][]driver.GraphExec, len(program.Blocks))}
 	r.target.Communicates = slices.ContainsFunc(ir.Iotas(len(program.Streams))[1:], r.communicatesOn)
 	if o.Lender != nil {
 		r.program, r.memory.loans = program.Borrow(o.Lender.program)
@@ -120,10 +120,14 @@ func (r *Rank) captureStep(ctx context.Context) error {
 	}
 	for _, variant := range r.program.Variants() {
 		for _, call := range variant.Schedule {
-			if r.graphs[call.Block] != 0 {
+			if r.graphs[call.Block] != nil {
 				continue
 			}
-			if err := errors.Join(context.Cause(ctx), r.capture(call.Block)); err != nil {
+			instrs, lead := r.program.Blocks[call.Block].Instrs, 0
+			if call.Block == variant.Schedule[0].Block {
+				lead = leadOf(instrs)
+			}
+			if err := errors.Join(context.Cause(ctx), r.capture(call.Block, 0, lead), r.capture(call.Block, lead, len(instrs))); err != nil {
 				return err
 			}
 		}
@@ -131,7 +135,30 @@ func (r *Rank) captureStep(ctx context.Context) error {
 	return nil
 }
 
-func (r *Rank) capture(block int) error {
+// leadOf counts the instructions that get a graph of their own at the start of a step. The GPU works on those few
+// products while the host launches the rest, which takes some 0.2 ms.
+func leadOf(instrs []lir.Instr) int {
+	const leadProducts = 4
+	products := 0
+	for i, in := range instrs {
+		if in.Kind != lir.Launch || in.Stream != lir.ComputeStream {
+			return 0
+		}
+		if products == leadProducts {
+			return i
+		}
+		if in.Node.Flops() > 0 {
+			products++
+		}
+	}
+	return 0
+}
+
+// capture adds a graph of some of a block's instructions.
+func (r *Rank) capture(block, from, to int) error {
+	if from == to {
+		return nil
+	}
 	r.capturing.Lock()
 	defer r.capturing.Unlock()
 	streams := slices.Clone(r.streams)
@@ -139,13 +166,16 @@ func (r *Rank) capture(block int) error {
 	if err := r.setup.BeginCapture(); err != nil {
 		return err
 	}
-	enqueueErr := r.enqueue(block, streams, r.actions[block])
+	enqueueErr := r.enqueue(r.program.Blocks[block].Instrs[from:to], streams, r.actions[block][from:to])
 	graph, err := r.setup.EndCapture()
 	if err != nil {
 		return errors.Join(enqueueErr, err)
 	}
 	if enqueueErr == nil {
-		r.graphs[block], err = graph.Instantiate()
+		var ready driver.GraphExec
+		if ready, err = graph.Instantiate(); err == nil {
+			r.graphs[block] = append(r.graphs[block], ready)
+		}
 	}
 	return errors.Join(enqueueErr, err, graph.Destroy())
 }

@@ -78,7 +78,7 @@ func (p *profiler) block(ctx context.Context, block int) error {
 		}
 	}
 	p.progress.expect(lir.Call{Block: block, Times: 1})
-	if err := p.watched(ctx, func(context.Context) error { return p.enqueue(block, p.streams, actions) }); err != nil {
+	if err := p.watched(ctx, func(context.Context) error { return p.enqueue(instrs, p.streams, actions) }); err != nil {
 		return err
 	}
 	if err := p.drain(ctx); err != nil {

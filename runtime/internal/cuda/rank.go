@@ -45,9 +45,9 @@ type Rank struct {
 	streams  []driver.Stream // indexed like Program.Streams
 	setup    driver.Stream   // for the work of Open, which must stay off the caller's streams
 	events   []driver.Event
-	clocks   []driver.Event     // for Profile: a start and an end for each instruction of a block
-	actions  [][]action         // by block and instruction
-	graphs   []driver.GraphExec // by block; 0 for one that is launched directly
+	clocks   []driver.Event       // for Profile: a start and an end for each instruction of a block
+	actions  [][]action           // by block and instruction
+	graphs   [][]driver.GraphExec // by block; none for one that is launched directly
 	network  network
 	progress progress
 
@@ -113,15 +113,20 @@ func (r *Rank) Start(ctx context.Context, calls []lir.Call) error {
 }
 
 func (r *Rank) call(block int) error {
-	if graph := r.graphs[block]; graph != 0 {
-		return graph.Launch(r.compute())
+	if r.graphs[block] == nil {
+		return r.enqueue(r.program.Blocks[block].Instrs, r.streams, r.actions[block])
 	}
-	return r.enqueue(block, r.streams, r.actions[block])
+	for _, graph := range r.graphs[block] {
+		if err := graph.Launch(r.compute()); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
-func (r *Rank) enqueue(block int, streams []driver.Stream, actions []action) error {
+func (r *Rank) enqueue(instrs []lir.Instr, streams []driver.Stream, actions []action) error {
 	for i, act := range actions {
-		in := &r.program.Blocks[block].Instrs[i]
+		in := &instrs[i]
 		if err := act(streams[in.Stream]); err != nil {
 			return blame(in, err)
 		}
@@ -166,10 +171,8 @@ func (r *Rank) Close() error {
 func (r *Rank) release() (err error) {
 	r.enqueuing.Wait()
 	// An abort frees the streams at once, but like a close it ends only when the graphs are gone.
-	for _, graph := range r.graphs {
-		if graph != 0 {
-			err = errors.Join(err, graph.Destroy())
-		}
+	for _, graph := range slices.Concat(r.graphs...) {
+		err = errors.Join(err, graph.Destroy())
 	}
 	err = errors.Join(err, r.network.close())
 	for _, stream := range r.streams {

@@ -89,6 +89,30 @@ func TestOpenFailsClearlyOnTheDevice(t *testing.T) {
 	assert.Regexp(t, `needs 4.* TiB, and the GPU has .* free of`, err)
 }
 
+func TestTheFirstProductsOfAStepAreLaunchedAhead(t *testing.T) {
+	chain := func(products int, communicates bool) *lir.Plan {
+		return lowered(t, twoRanks, func(b *tracer) {
+			if communicates {
+				summing(b)
+			}
+			x := b.input(ir.F32, 4, 4)
+			for range products {
+				x = b.op(ir.MatMul, b.op(ir.Sin, x), x)
+			}
+			b.outputs(x)
+		})
+	}
+	lead := func(p *lir.Plan) int { return leadOf(p.Programs[0].Blocks[0].Instrs) }
+	assert.Equal(t, 8, lead(chain(5, false)))
+	assert.Zero(t, lead(chain(4, false)), "nothing would follow")
+	assert.Zero(t, lead(chain(5, true)), "a collective may still be running")
+
+	plan := chain(5, false)
+	r := open(t, plan, Options{})
+	assert.Len(t, r.graphs[0], 2)
+	matchHost(t, plan, r)
+}
+
 func TestCallersStreamsAndMemory(t *testing.T) {
 	for _, names := range [][]string{{"compute"}, {"compute", "side"}} {
 		gpus := []*drivertest.GPU{drivertest.Open(t), drivertest.Open(t)}
@@ -100,7 +124,7 @@ func TestCallersStreamsAndMemory(t *testing.T) {
 			o.Streams[name] = uintptr(gpus[i].Stream)
 		}
 		r := open(t, applying(t, triple), o)
-		assert.Equal(t, len(names) == 1, r.graphs[0] != 0, "whether the step is a graph")
+		assert.Equal(t, len(names) == 1, r.graphs[0] != nil, "whether the step is a graph")
 
 		// Only the caller's stream orders these.
 		require.NoError(t, gpus[0].Stream.Memset(x, 0, 4))
