@@ -134,7 +134,8 @@ func (g *GPU) fusedYield(n *ir.Node) float64 {
 	)
 	rows, columns := n.In[0].Local[0], n.In[1].Local[1]
 	var inner, worked float64
-	for i := 0; i < n.Attrs.(ir.FusedMatMulAttrs).Factors(); i += 2 {
+	attrs, _ := n.Attrs.(ir.FusedMatMulAttrs) // Any other op has one pair of factors.
+	for i := 0; i < attrs.Factors(); i += 2 {
 		k := n.In[i].Local[1]
 		inner, worked = inner+float64(k), worked+float64(ir.CeilDiv(k, kernels.LoopStep)*kernels.LoopStep)
 	}

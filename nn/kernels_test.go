@@ -67,15 +67,37 @@ func TestAdaptersInFusedKernelsKeepTheNumbers(t *testing.T) {
 				s.recipe = nn.Recipe{DType: graph.BF16}
 				plain := s
 				plain.options.DisablePasses, s.options.ForcePasses = []string{"merge-matmul", "fuse-matmul"}, []string{"fuse-matmul"}
-				program, _ := s.compile(t, model, batch, seq)
-				fused, err := program.After("fuse-matmul")
-				require.NoError(t, err)
-				var text strings.Builder
-				require.NoError(t, fused.WriteText(&text))
-				require.Contains(t, text.String(), "thin_matmul_grad")
-				require.Contains(t, text.String(), "more_pairs")
+				text := textAfter(t, s, model, batch, seq, "fuse-matmul")
+				require.Contains(t, text, "thin_matmul_grad")
+				require.Contains(t, text, "more_pairs")
 				requireFollows(t, plain.start(t, model, batch, seq).train(data, 3), s.start(t, model, batch, seq).train(data, 3), 0.02)
 			})
 		}
 	}
+}
+
+func TestAFusedLossAndRotaryKeepTheNumbers(t *testing.T) {
+	const batch, seq = 4, 12
+	model := modelOf(t, smallLlama)
+	data := tokens.Random(int64(model.Vocabulary()), 1)
+	for _, s := range []setup{{}, {mesh: "fsdp=2", microBatch: 1, options: lockstep.Options{Recompute: lockstep.RecomputeFull}}} {
+		t.Run(s.mesh, func(t *testing.T) {
+			s.recipe = nn.Recipe{DType: graph.BF16}
+			plain := s
+			plain.options.DisablePasses, s.options.ForcePasses = []string{"fuse-matmul"}, []string{"fuse-matmul"}
+			text := textAfter(t, s, model, batch, seq, "fuse-matmul")
+			require.Contains(t, text, "linear_loss")
+			require.Contains(t, text, "rotary_matmul")
+			requireFollows(t, plain.start(t, model, batch, seq).train(data, 3), s.start(t, model, batch, seq).train(data, 3), 0.02)
+		})
+	}
+}
+
+func textAfter(t *testing.T, s setup, model *nn.Model, batch, seq int, pass string) string {
+	program, _ := s.compile(t, model, batch, seq)
+	job, err := program.After(pass)
+	require.NoError(t, err)
+	var text strings.Builder
+	require.NoError(t, job.WriteText(&text))
+	return text.String()
 }

@@ -20,11 +20,14 @@ const leastSaving = 5e-6
 //
 //	%h = fused_matmul %x %w parts=2 body={silu $0; mul $2 $1; return $3}
 //
-// A sum of products with a term of low rank, as LoRA makes, runs in one kernel too.
+// A sum of products with a term of low rank, as LoRA makes, runs in one kernel too, and so do
+// a head with its cross-entropy, and a projection with its rotary embedding.
 func fuseMatMuls(g *ir.Graph, c *Config) {
 	if c.Pricer.GPU.Capability() != kernels.Hopper && !c.forces("fuse-matmul") {
 		return
 	}
+	fuseLinearLosses(g, c)
+	fuseRotaries(g, c)
 	fuseReaders(g, c)
 	fuseLowRankSums(g, c)
 }

@@ -2,7 +2,7 @@
 // ROWS queries or keys, 16 to a warp, and streams the other side past them in tiles. Each pass makes one result, so that
 // the sums of a head of 256 fit in registers. The backward passes therefore make the scores three times.
 //
-// Parameters: those of attention_problem.cu; STEP rows to a streamed tile.
+// Parameters: those of attention_problem.cu and mma.cu; STEP rows to a streamed tile.
 
 constexpr int THREADS = 128, ROWS = 64;
 
@@ -27,32 +27,15 @@ template <int LINES, int N> struct Tile {
       const int line = i / CHUNKS, column = i % CHUNKS * 8;
       const bool inside = first + line < last && column < N;
       const T* source = inside ? from.first + (first + line) * from.pitch + column : from.first;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address + line * LINE_BYTES + 2 * column), "l"(source),
-                   "r"(inside ? 16 : 0) : "memory");
+      copy_chunk(address + line * LINE_BYTES + 2 * column, source, inside);
     }
   }
 
   // fragment reads 16 lines by 16 columns as four 8 × 8 matrices, with the lines varying first.
   template <bool TRANSPOSED> INLINE void fragment(u32 (&r)[4], int line, int column) const {
-    const u32 at = address + (line + threadIdx.x % 16) * LINE_BYTES + 2 * (column + threadIdx.x % 32 / 16 * 8);
-    if constexpr (TRANSPOSED) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(at));
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(at));
-    }
+    load_fragments<TRANSPOSED>(r, address + (line + threadIdx.x % 16) * LINE_BYTES + 2 * (column + threadIdx.x % 32 / 16 * 8));
   }
 };
-
-#define MULTIPLY(TYPE)                                                                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(low), "r"(high))
-
-INLINE void multiply(f32 (&c)[4], const u32 (&a)[4], u32 low, u32 high) {
-  if constexpr (same<T, bf16>) MULTIPLY("bf16");
-  else MULTIPLY("f16");
-}
 
 INLINE void await_tiles() {
   asm volatile("cp.async.wait_all;" ::: "memory");

@@ -55,7 +55,7 @@ func tiledPass(in *lir.Instr, t Target, entry string, result lir.Operand, pointe
 	}
 	blocks := ir.Product(result.Shape[2:len(result.Shape)-1]) * ir.CeilDiv(result.Shape[1], tiledRows)
 	args := slices.Concat(addresses(in.In[:3]), pointers, []int64{result.Offset, Pitch(result)}, attentionProblem(in, t, blocks, leftovers{}))
-	source := attentionSource(in, tiledAttentionFile, fmt.Sprintf("constexpr int STEP = %d;", step))
+	source := attentionSource(in, mmaFile+tiledAttentionFile, fmt.Sprintf("using B = T; constexpr int STEP = %d;", step))
 	l := source.launch(entry, result.Shape[0]*blocks, attentionThreads, args...)
 	lineBytes := func(size int64) int64 { return 32*ir.CeilDiv(size, 16) + 16 }
 	l.SharedBytes = int((tiledRows + step) * (lineBytes(size) + lineBytes(valueSize)))

@@ -10,6 +10,8 @@ import (
 )
 
 var (
+	//go:embed dense_problem.cu
+	denseProblemFile string
 	//go:embed dense_hopper.cu
 	denseHopperFile string
 	//go:embed dense_plain.cu
@@ -21,6 +23,9 @@ const DenseCluster = 2
 
 // denseYielded is room for one collective. The experts' products yield all, since two often run beside them.
 const denseYielded = 0.25
+
+// squareStripe is the clusters in a stripe of tiles, if a wave is to cover about a square.
+const squareStripe = 8
 
 // A denseProduct is a fused matmul. n counts the columns of one part.
 type denseProduct struct {
@@ -52,8 +57,8 @@ func denseWorkspace(n *ir.Node) int64 {
 }
 
 func (p denseProduct) head(pack int64) string {
-	return fmt.Sprintf("using T = %v; using B = T; using Sum = %v; constexpr int PARTS = %d, PAIRS = %d;\n%s",
-		p.In[0].DType, p.epilogue.sum, p.epilogue.parts, len(p.factors)/2, p.epilogue.source(pack))
+	return fmt.Sprintf("using T = %v; using B = T; using Sum = %v; constexpr int PARTS = %d;\n%s",
+		p.In[0].DType, p.epilogue.sum, p.epilogue.parts, p.epilogue.source(pack))
 }
 
 // arguments are those that go with head.
@@ -72,16 +77,20 @@ func (p denseProduct) thenTotals(launches ...Launch) []Launch {
 
 func denseHopperRefuses(n *ir.Node) string {
 	attrs := n.Attrs.(ir.FusedMatMulAttrs)
-	for pair := range slices.Chunk(n.In[:attrs.Factors()], 2) {
+	return denseLoopRefuses(n.In[:attrs.Factors()], attrs.Parts)
+}
+
+func denseLoopRefuses(factors []*ir.Value, parts int) string {
+	for pair := range slices.Chunk(factors, 2) {
 		x, w := pair[0].Local, pair[1].Local
 		switch {
 		case !is16Bit(pair[0]):
 			return "the fused matmul's tensor-core kernel takes only bf16 and f16"
-		case x[1]%8 != 0 || w[1]/int64(attrs.Parts)%8 != 0:
+		case x[1]%8 != 0 || w[1]/int64(parts)%8 != 0:
 			return "the fused matmul's tensor-core kernel needs widths that are multiples of 8"
 		case max(x[0], x[1]*ir.MaxPairs, w[1]) >= 1<<30:
 			return "the fused matmul's tensor-core kernel takes only sizes below 2^30, and inner ones below 2^27"
-		case attrs.MorePairs > 0 && (liesByRows(pair[0]) != liesByRows(n.In[0]) || liesByRows(pair[1]) != liesByRows(n.In[1])):
+		case len(factors) > 2 && (liesByRows(pair[0]) != liesByRows(factors[0]) || liesByRows(pair[1]) != liesByRows(factors[1])):
 			return "the fused matmul's tensor-core kernel needs all pairs of factors transposed alike"
 		}
 	}
@@ -104,19 +113,24 @@ func layoutOf(o lir.Operand) ir.Matrix {
 
 func denseHopper(in *lir.Instr, t Target) []Launch {
 	p := newDenseProduct(in)
-	head := p.head(packBytes/p.epilogue.sum.Size()) +
-		fmt.Sprintf("constexpr int MAX_PAIRS = %d; constexpr bool GATHERED = false, A_BY_ROWS = %t, B_BY_COLUMNS = %t;\n",
-			ir.MaxPairs, layoutOf(in.In[0]).Column == 1, layoutOf(in.In[1]).Column != 1)
+	head := p.head(packBytes / p.epilogue.sum.Size())
+	return p.thenTotals(denseLoop(denseHopperFile, "dense", head, squareStripe, p.factors, p.arguments()).launches(in, t)...)
+}
+
+// denseLoop is a kernel that sums the products of pairs of factors.
+func denseLoop(file, entry, head string, stripe int64, factors []lir.Operand, arguments []int64) loop {
 	var maps []TensorMap
 	ends, steps := make([]int64, ir.MaxPairs), int64(0)
-	for i, factor := range p.factors {
+	for i, factor := range factors {
 		if maps = append(maps, matrixMap(factor)); i%2 == 0 {
 			steps += ir.CeilDiv(factor.Shape[1], LoopStep)
 			ends[i/2] = steps
 		}
 	}
-	return p.thenTotals(loop{file: denseHopperFile, entry: "dense", head: head, cluster: DenseCluster, yielded: denseYielded,
-		arguments: p.arguments(), beforeFactors: ends, factors: maps}.launches(in, t)...)
+	head += fmt.Sprintf("constexpr int PAIRS = %d, MAX_PAIRS = %d, STRIPE = %d; constexpr bool GATHERED = false, A_BY_ROWS = %t, B_BY_COLUMNS = %t;\n",
+		len(factors)/2, ir.MaxPairs, stripe, layoutOf(factors[0]).Column == 1, layoutOf(factors[1]).Column != 1)
+	return loop{file: denseProblemFile + file, entry: entry, head: head, cluster: DenseCluster, yielded: denseYielded,
+		arguments: arguments, beforeFactors: ends, factors: maps}
 }
 
 // matrixMap presents a matrix as lines along its contiguous dimension.
@@ -133,7 +147,7 @@ func matrixMap(o lir.Operand) TensorMap {
 
 func densePlain(in *lir.Instr, _ Target) []Launch {
 	p := newDenseProduct(in)
-	source := Source{prelude, p.head(1) + fmt.Sprintf("constexpr int ROWS = %d;\n", LoopTileRows), densePlainFile}
+	source := Source{prelude, p.head(1) + fmt.Sprintf("constexpr int ROWS = %d, PAIRS = %d;\n", LoopTileRows, len(p.factors)/2), densePlainFile}
 	arguments := p.arguments()
 	for pair := range slices.Chunk(p.factors, 2) {
 		a, b := layoutOf(pair[0]), layoutOf(pair[1])

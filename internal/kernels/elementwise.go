@@ -31,9 +31,11 @@ func copyElements(from, to lir.Operand, t Target) Launch {
 }
 
 // Zero clears an operand.
-func Zero(to lir.Operand, t Target) Launch {
-	zero := &ir.Region{Steps: []ir.Step{{Op: ir.Const, DType: to.DType}}, Results: []int{0}}
-	return mapRegion(zero, nil, []lir.Operand{to}, t)
+func Zero(to lir.Operand, t Target) Launch { return fill(to, 0, t) }
+
+func fill(to lir.Operand, value float64, t Target) Launch {
+	constant := &ir.Region{Steps: []ir.Step{{Op: ir.Const, DType: to.DType, Number: value}}, Results: []int{0}}
+	return mapRegion(constant, nil, []lir.Operand{to}, t)
 }
 
 func shard(in *lir.Instr, t Target) []Launch {

@@ -31,8 +31,7 @@ template <bool ALONG_K, bool PICKS, int OWN_PARTS> struct Factor {
       bool inside = in_part < rows && at < depth;
       if (PICKS && inside) source_line = u32(indices[source_line]), inside = source_line < table_rows;
       const u16* source = inside ? from + source_line * pitch + (ALONG_K ? at : row) : from;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(tile + place(line, chunk)), "l"(source),
-                   "r"(inside ? 16 : 0));
+      copy_chunk(tile + place(line, chunk), source, inside);
     }
   }
 
@@ -40,13 +39,7 @@ template <bool ALONG_K, bool PICKS, int OWN_PARTS> struct Factor {
   static INLINE void fragment(u32 (&r)[4], u32 tile, int row, int k) {
     const int lane = threadIdx.x % 32;
     row += lane / 8 % 2 * 8, k += lane / 16 * 8;
-    if (ALONG_K) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(tile + place(row + lane % 8, k / 8)));
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(tile + place(k + lane % 8, row / 8)));
-    }
+    load_fragments<!ALONG_K>(r, tile + (ALONG_K ? place(row + lane % 8, k / 8) : place(k + lane % 8, row / 8)));
   }
 };
 
@@ -84,12 +77,12 @@ KERNEL(256, 2) grouped(const i32* ends, i64 m, i64 n, i64 k, i64 groups, const i
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, top = warp % 2 * 64, left = warp / 2 * 32;
   const auto fetch = [&](int stage, i32 at) {
     if (at < a.depth) a.fetch(shared + 2 * stage * TILE_BYTES, at), b.fetch(shared + (2 * stage + 1) * TILE_BYTES, at);
-    asm volatile("cp.async.commit_group;");
+    end_group_of_copies();
   };
   f32 sums[4][4][4] = {};
   UNROLLED(stage, STAGES - 1) fetch(stage, stage * DEPTH);
   for (i32 at = 0, stage = 0; at < a.depth; at += DEPTH, stage = (stage + 1) % STAGES) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+    await_copies<STAGES - 2>();
     __syncthreads();
     fetch((stage + STAGES - 1) % STAGES, at + (STAGES - 1) * DEPTH);
     UNROLLED(step, DEPTH / 16) {

@@ -120,12 +120,6 @@ template <int BLOCKS> INLINE void broadcast_panel(u32 to, Corner from, Barrier& 
                "h"(u16((1 << BLOCKS) - 1)) : "memory");
 }
 
-// copy_chunk starts a copy of 16 bytes, or of zeros if they are not wanted. It then reads nothing.
-INLINE void copy_chunk(u32 to, const void* from, bool wanted) {
-  asm volatile("{ .reg .pred blank; setp.eq.b32 blank, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, blank; }"
-               ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory");
-}
-
 // store_fragments writes four 8 × 8 matrices of 16-bit sums. Lane 8i + r gives the address of row r of matrix i.
 INLINE void store_fragments(u32 row, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"

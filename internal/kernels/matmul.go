@@ -48,6 +48,10 @@ func matMul(in *lir.Instr, _ Target) []Launch {
 		a.Batch, a.Row, a.Column, b.Batch, b.Row, b.Column)}
 }
 
+func bareProduct(x, y, out lir.Operand, t Target) []Launch {
+	return matMul(&lir.Instr{Node: &ir.Node{Op: ir.MatMul, Attrs: ir.MatMulAttrs{}}, In: []lir.Operand{x, y}, Out: []lir.Operand{out}}, t)
+}
+
 // Noise fills the span of a floating-point operand with arbitrary numbers.
 func Noise(o lir.Operand, t Target) Launch {
 	return specialize(noiseFile, "using T = %v;", o.DType).

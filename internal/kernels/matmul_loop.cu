@@ -17,7 +17,7 @@
 // Parameters: T and B, the types of a and b; Sum, the type to which sums are rounded for the epilogue; PARTS, into
 // which the product's columns are cut so that the epilogue sees an element of each at once, as SwiGLU must;
 // GATHERED, if indices pick the rows of a; CLUSTER blocks; SHARED_BYTES; SHIFT_STEPS.
-// The kernel supplies a Problem, as in dense_hopper.cu and grouped_hopper.cu, and an Epilogue, as epilogue.go writes them.
+// The kernel supplies a Problem, as in dense_problem.cu and grouped_hopper.cu, and an Epilogue, as epilogue.go writes them.
 
 constexpr int MULTIPLIERS = 2, B_PANELS = 4, STAGE_PANELS = MULTIPLIERS + B_PANELS;
 constexpr int TILE_ROWS = MULTIPLIERS * PANEL_LINES, TILE_COLUMNS = B_PANELS * PANEL_LINES / PARTS;
@@ -319,19 +319,25 @@ INLINE void store_totals(Shared& shared, const Epilogue& epilogue, i32 columns, 
   }
 }
 
+// An Epilogue whose work is not elementwise overloads finish_tile.
+template <class Problem, class Epilogue>
+INLINE void finish_tile(Shared& shared, const Problem& problem, const Epilogue& epilogue, const Tile& tile, Cursor<1>& staged) {
+  f32 totals[FINISHED_PACK] = {};
+#pragma unroll 1
+  for (int round = 0; round < ROUNDS; round++) finish_round(shared, problem, epilogue, tile, round, staged, totals);
+  if constexpr (Epilogue::TOTALS) {
+    static_assert(!Epilogue::TOTALS || ROUNDS == 1);
+    if (tile.needs(0)) store_totals(shared, epilogue, problem.columns, tile, totals);
+  }
+}
+
 template <class Problem, class Epilogue> INLINE void run_finisher(Shared& shared, const Problem& problem, const Epilogue& epilogue) {
   Cursor<QUEUED_TILES> queue{shared.tile_ring};
   Cursor<1> staged{shared.staged_ring};
   for (;;) {
     const Tile tile = take_tile(shared, queue);
     if (tile.ends_work()) return;
-    f32 totals[FINISHED_PACK] = {};
-#pragma unroll 1
-    for (int round = 0; round < ROUNDS; round++) finish_round(shared, problem, epilogue, tile, round, staged, totals);
-    if constexpr (Epilogue::TOTALS) {
-      static_assert(!Epilogue::TOTALS || ROUNDS == 1);
-      if (tile.needs(0)) store_totals(shared, epilogue, problem.columns, tile, totals);
-    }
+    finish_tile(shared, problem, epilogue, tile, staged);
   }
 }
 

@@ -43,15 +43,18 @@ type loop struct {
 
 func tileCounterWorkspace(*ir.Node) int64 { return counterBytes }
 
-func (k loop) launches(in *lir.Instr, t Target) []Launch {
-	source := specialize(hopperFile+matMulLoopFile+k.file, "%sconstexpr int CLUSTER = %d, SHARED_BYTES = %d, SHIFT_STEPS = %d;",
+func (k loop) source() Source {
+	return specialize(hopperFile+matMulLoopFile+k.file, "%sconstexpr int CLUSTER = %d, SHARED_BYTES = %d, SHIFT_STEPS = %d;",
 		k.head, k.cluster, loopShared, shiftSteps)
+}
+
+func (k loop) launches(in *lir.Instr, t Target) []Launch {
 	atOnce := int64(t.Multiprocessors) / k.cluster
 	var retiring int64
 	if t.Communicates {
 		retiring = int64(k.yielded*in.Node.Flops()/(shiftSteps*stepFlops)) / k.cluster
 	}
-	l := source.launch(k.entry, (atOnce+retiring)*k.cluster, loopThreads,
+	l := k.source().launch(k.entry, (atOnce+retiring)*k.cluster, loopThreads,
 		slices.Concat(k.arguments, []int64{in.Scratch.Offset, retiring, int64(k.yielded * float64(atOnce))}, k.beforeFactors)...)
 	l.SharedBytes, l.TensorMaps = loopShared, k.factors
 	return []Launch{Zero(vector(in.Scratch.Offset, ir.I32, 1), t), l}

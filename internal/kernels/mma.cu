@@ -1,4 +1,5 @@
-// The tensor-core instruction of Ampere and later. The PTX manual shows which lane holds which elements.
+// The tensor-core instruction of Ampere and later, and the copies that feed it.
+// The PTX manual shows which lane holds which elements.
 //
 // Parameters: T and B, the types of a and b.
 
@@ -14,4 +15,19 @@ INLINE void multiply(f32 (&c)[4], const u32 (&a)[4], u32 low, u32 high) {
   else if constexpr (same<T, e5m2>) MULTIPLY(32, "e5m2.e4m3");
   else if constexpr (same<B, e5m2>) MULTIPLY(32, "e4m3.e5m2");
   else MULTIPLY(32, "e4m3.e4m3");
+}
+
+// Calls of copy_chunk are awaited in groups.
+INLINE void end_group_of_copies() { asm volatile("cp.async.commit_group;"); }
+
+// await_copies returns when at most PENDING of this thread's groups are still on their way.
+template <int PENDING> INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// load_fragments reads four 8 × 8 matrices from shared memory. Lane 8i + r gives the address of row r of matrix i.
+template <bool TRANSPOSED> INLINE void load_fragments(u32 (&r)[4], u32 row) {
+  if constexpr (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(row));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(row));
+  }
 }

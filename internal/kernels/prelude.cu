@@ -151,6 +151,13 @@ template <int N, class T, class I, class Use> INLINE void each_pack(const T* fro
   for (; i < end; i += step) use(i, load<N>(from + i));
 }
 
+// copy_chunk starts a copy of 16 bytes to shared memory, or of zeros if they are not wanted. It then reads nothing.
+// It needs Ampere or later.
+INLINE void copy_chunk(u32 to, const void* from, bool wanted) {
+  asm volatile("{ .reg .pred blank; setp.eq.b32 blank, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, blank; }"
+               ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory");
+}
+
 template <class I> INLINE I thread_index() { return I(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 struct Add {
@@ -181,11 +188,13 @@ template <class T> INLINE T infinity() { return __uint_as_float(0x7f800000); }
 
 // The hardware's exponential is good to a few units in the last place, and the library's is slow
 // enough to keep a pass over 16-bit data from reaching memory speed.
-INLINE f32 quick_exp(f32 x) {
+INLINE f32 quick_exp2(f32 x) {
   f32 power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.4426950408889634f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
 }
+constexpr f32 LOG2_E = 1.4426950408889634f;
+INLINE f32 quick_exp(f32 x) { return quick_exp2(x * LOG2_E); }
 INLINE f64 quick_exp(f64 x) { return exp(x); }
 
 INLINE u64 mix(u64 x) {

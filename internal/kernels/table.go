@@ -24,6 +24,22 @@ var all = []Kernel{
 		Workspace: denseWorkspace, Price: Price{Class: Scalar, Efficiency: 0.025},
 	},
 	{
+		Name: "hopper_linear_loss", Ops: ops(ir.LinearLoss), Generate: linearLossHopper, RunsOn: only(Hopper), Refuses: linearLossRefuses,
+		Reads: []Access{MatrixLines, MatrixLines}, Alignment: packBytes, Workspace: linearLossWorkspace, Price: Price{Class: HopperMatMul},
+	},
+	{
+		Name: "plain_linear_loss", Ops: ops(ir.LinearLoss), Generate: linearLossPlain, Fallback: true,
+		Reads: []Access{Matrices, Matrices}, Price: Price{Class: Scalar, Efficiency: 0.05},
+	},
+	{
+		Name: "hopper_rotary_matmul", Ops: ops(ir.RotaryMatMul), Generate: rotaryMatMulHopper, RunsOn: only(Hopper), Refuses: rotaryMatMulRefuses,
+		Reads: []Access{MatrixLines, MatrixLines}, Alignment: packBytes, Workspace: tileCounterWorkspace, Price: Price{Class: HopperMatMul},
+	},
+	{
+		Name: "plain_rotary_matmul", Ops: ops(ir.RotaryMatMul), Generate: rotaryMatMulPlain, Fallback: true,
+		Reads: []Access{Matrices, Matrices}, Price: Price{Class: Scalar, Efficiency: 0.05},
+	},
+	{
 		Name: "thin_matmul_grad", Ops: ops(ir.ThinMatMulGrad), Generate: thinGrad, RunsOn: sinceAmpere, Refuses: thinGradRefuses,
 		ReadsOthers: MatrixRows, Alignment: packBytes, Workspace: thinGradWorkspace, Price: Price{Class: MatMul},
 	},

@@ -39,6 +39,35 @@ func BenchmarkKernels(b *testing.B) {
 	}
 }
 
+// BenchmarkEpilogues sets each product that has an epilogue after cuBLASLt's bare one, and ends with LoRA's thin gradients.
+func BenchmarkEpilogues(b *testing.B) {
+	report(b, lowered(b, nil, func(t *tracer) {
+		input := func(shape ...int64) *ir.Value { return t.input(ir.BF16, shape...) }
+		beside := func(m, k, n int64, fused func(x, w *ir.Value) []*ir.Value) {
+			x, w := input(m, k), t.Flip(input(n, k))
+			t.outputs(t.op(ir.MatMul, x, w))
+			t.outputs(fused(x, w)...)
+		}
+		loss := func(x, w *ir.Value) []*ir.Value {
+			m := x.Local[0]
+			dPicked, small := t.input(ir.F32, m), t.op(ir.Mul, x, t.Scalar(ir.BF16, 0.02))
+			return t.ApplyAll(ir.LinearLoss, nil, nil, small, w, t.input(ir.I32, m), t.Reshape(t.op(ir.Neg, dPicked), []int64{1, m}), dPicked)
+		}
+		beside(16384, 2048, 16384, func(x, w *ir.Value) []*ir.Value { return swiGLU(t, x, w) })
+		beside(16384, 2048, 8192, func(x, w *ir.Value) []*ir.Value { return swiGLUGrad(t, x, w, input(16384, 8192), input(16384, 8192)) })
+		beside(32768, 768, 3072, func(x, w *ir.Value) []*ir.Value { return biasedGELU(t, x, w, input(3072)) })
+		beside(32768, 768, 3072, func(x, w *ir.Value) []*ir.Value { return geluGrad(t, x, w, input(32768, 3072)) })
+		beside(16384, 2048, 3072, func(x, w *ir.Value) []*ir.Value {
+			angles := t.input(ir.F32, 2048, 32)
+			return t.ApplyAll(ir.RotaryMatMul, ir.RotaryMatMulAttrs{Widths: []int{2048, 512, 512}, Turned: 2}, nil, x, w, angles, angles)
+		})
+		beside(32768, 768, 50304, loss)
+		for _, columns := range []int64{14336, 4096, 1024} {
+			traceThinGrad(t, ir.BF16, 0, 4096, columns, 16)
+		}
+	}), Options{})
+}
+
 // BenchmarkStandIn shows the fastest link that a stand-in can imitate.
 func BenchmarkStandIn(b *testing.B) {
 	report(b, gathering(b, 1<<24), Options{StandIn: taking(0)})

@@ -101,6 +101,27 @@ func traceThinGrad(b *tracer, d, wide ir.DType, m, n, rank int64) {
 		b.Slice(b.input(d, m, 2*n), 1, n, n), b.input(d, n, rank), b.Slice(b.input(d, m, 2*rank), 1, rank, rank))...)
 }
 
+// traceLinearLoss has factors of -1, 0 and 1, times the spread, so that no order of summing changes a logit. A large
+// spread puts logits far above the target's. Of the two losses, only the first has the gradients of a cross-entropy.
+func traceLinearLoss(b *tracer, m, k, classes, padding int64, spread float64) {
+	signs := func(t ir.Type) *ir.Value { return b.Cast(b.Cast(b.inputOf(t), ir.I32), ir.BF16) }
+	x := b.op(ir.Mul, signs(matrix(ir.BF16, m, k)), b.Scalar(ir.BF16, spread))
+	w, targets, dPicked := b.Flip(signs(matrix(ir.BF16, classes, k).WithDim(0, ir.Dim{Pad: padding}))), b.input(ir.I32, m), b.input(ir.F32, m)
+	for _, dLogSumExp := range []*ir.Value{b.Reshape(b.op(ir.Neg, dPicked), []int64{1, m}), b.input(ir.F32, 1, m)} {
+		out := b.ApplyAll(ir.LinearLoss, nil, nil, x, w, targets, dLogSumExp, dPicked)
+		b.outputs(out[0], out[1], b.Cast(b.op(ir.Mul, b.Cast(out[2], ir.F32), out[3]), ir.BF16))
+	}
+}
+
+func traceRotaryMatMul(b *tracer, d ir.DType, batch, seq, k, size int64, turned int, widths ...int) {
+	var n int64
+	for _, width := range widths {
+		n += int64(width)
+	}
+	b.outputs(b.ApplyAll(ir.RotaryMatMul, ir.RotaryMatMulAttrs{Widths: widths, Turned: turned}, nil,
+		b.input(d, batch*seq, k), b.Flip(b.input(d, n, k)), b.input(ir.F32, seq, size/2), b.input(ir.F32, seq, size/2))...)
+}
+
 func denseExamples() []example {
 	return []example{
 		single(func(b *tracer) { traceMLPs(b, ir.BF16, 1301, 328, 136) }, "dense, ragged"),
@@ -125,6 +146,19 @@ func denseExamples() []example {
 			traceThinGrad(b, ir.F16, 0, 257, 72, 24)
 			traceThinGrad(b, ir.BF16, 0, 33, 20, 4)
 		}, "dense, thin gradients"),
+		single(func(b *tracer) { traceLinearLoss(b, 333, 72, 1000, 0, 0.25) }, "dense, a loss"),
+		single(func(b *tracer) { traceLinearLoss(b, 130, 72, 1021, 67, 0.5) }, "dense, a loss over padded classes"),
+		single(func(b *tracer) { traceLinearLoss(b, 257, 264, 9000, 0, 1) }, "dense, a loss with a few steep rows"),
+		single(func(b *tracer) { traceLinearLoss(b, 70, 72, 777, 7, 1<<10) }, "dense, a loss of huge logits"),
+		single(func(b *tracer) { traceLinearLoss(b, 1, 8, 8, 0, 64) }, "dense, a loss of one row"),
+		single(func(b *tracer) { traceLinearLoss(b, 9, 8, 16, 0, math.NaN()) }, "dense, a loss of NaN"),
+		single(func(b *tracer) { traceLinearLoss(b, 33, 7, 61, 2, 1) }, "dense, a loss of odd sizes"),
+		single(func(b *tracer) {
+			traceRotaryMatMul(b, ir.BF16, 3, 111, 72, 64, 2, 448, 64, 72)
+			traceRotaryMatMul(b, ir.F16, 2, 65, 136, 128, 1, 384)
+			traceRotaryMatMul(b, ir.BF16, 1, 1, 8, 256, 1, 256, 8)
+			traceRotaryMatMul(b, ir.BF16, 2, 9, 16, 24, 2, 48, 24, 5)
+		}, "dense, rotary"),
 		single(func(b *tracer) { traceExtremeDense(b, 1e17) }, "dense, huge and NaN"),
 		single(func(b *tracer) { traceExtremeDense(b, 1e-17) }, "dense, tiny and NaN"),
 	}

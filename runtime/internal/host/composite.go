@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/lockstep-ml/lockstep/internal/element"
@@ -97,17 +98,52 @@ func fusedMatMul(l *launch) kernel {
 		plain(fold[float64])(&launch{Node: sum, in: []tensor{terms}, out: l.out[last:]}))
 }
 
+func product(x, y, out tensor) kernel {
+	return byPrecision(matMul[float32], matMul[float64])(&launch{Node: &ir.Node{Op: ir.MatMul}, in: []tensor{x, y}, out: []tensor{out}})
+}
+
 func thinMatMulGrad(l *launch) kernel {
-	multiply, product := byPrecision(matMul[float32], matMul[float64]), &ir.Node{Op: ir.MatMul}
 	dy, flipped := l.in[0], l.in[0]
 	flipped.shape, flipped.strides = []int64{dy.shape[1], dy.shape[0]}, []int64{dy.strides[1], dy.strides[0]}
-	return inTurn(multiply(&launch{Node: product, in: l.in[:2], out: l.out[:1]}),
-		multiply(&launch{Node: product, in: []tensor{flipped, l.in[2]}, out: l.out[1:]}))
+	return inTurn(product(dy, l.in[1], l.out[0]), product(flipped, l.in[2], l.out[1]))
 }
 
 func logitLoss(l *launch, w *workspace) {
 	logitStats(l, w)
 	logitGrad(&launch{Node: l.Node, rank: l.rank, in: slices.Insert(slices.Clone(l.in), 2, l.out[0]), out: l.out[2:]}, w)
+}
+
+func rotaryMatMul(l *launch) kernel {
+	whole := newTensor(l.in[0].dtype, []int64{l.in[0].shape[0], l.in[1].shape[1]})
+	steps := []kernel{product(l.in[0], l.in[1], whole)}
+	seq, size, start := l.in[2].shape[0], 2*l.in[2].shape[1], int64(0)
+	for i, out := range l.out {
+		columns := tensor{whole.data[start*whole.dtype.Size():], whole.dtype, out.shape, whole.strides, out.elements}
+		steps, start = append(steps, mapRegion(&ir.Region{Results: []int{0}}, []tensor{columns}, []tensor{out})), start+out.shape[1]
+		if i < l.Attrs.(ir.RotaryMatMulAttrs).Turned {
+			out.shape = []int64{out.shape[0] / seq, seq, out.shape[1] / size, size}
+			out.strides = ir.DenseStrides(out.shape)
+			steps = append(steps, plain(rotary)(&launch{Node: &ir.Node{Attrs: ir.RotaryAttrs{}}, in: []tensor{out, l.in[2], l.in[3]}, out: []tensor{out}}))
+		}
+	}
+	return inTurn(steps...)
+}
+
+// linearLoss makes each row's scale the gradient of its log-sum-exp, where that is not zero.
+func linearLoss(l *launch) kernel {
+	logits, dLogSumExp, dPicked := newTensor(l.out[2].dtype, l.out[2].shape), newTensor(l.in[3].dtype, l.in[3].shape), newTensor(l.in[4].dtype, l.in[4].shape)
+	split := func(l *launch, w *workspace) {
+		scales, level, picked := readAll[float64](w, l.in[3]), readAll[float64](w, l.in[3]), readAll[float64](w, l.in[4])
+		for t := range scales {
+			scales[t] = cmp.Or(scales[t], 1)
+			level[t], picked[t] = level[t]/scales[t], picked[t]/scales[t]
+		}
+		writeRow(l.out[3], 0, scales)
+		writeRow(dLogSumExp, 0, level)
+		writeRow(dPicked, 0, picked)
+	}
+	return inTurn(plain(split)(l), product(l.in[0], l.in[1], logits),
+		checkingTargets(logitLoss)(&launch{Node: &ir.Node{In: l.Out[2:3]}, rank: l.rank, in: []tensor{logits, l.in[2], dLogSumExp, dPicked}, out: l.out[:3]}))
 }
 
 func squaredNorm(l *launch, w *workspace) {

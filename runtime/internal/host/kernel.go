@@ -41,6 +41,8 @@ var kernelMakers = map[*ir.Op]func(*launch) kernel{
 	ir.LogitStats:    checkingTargets(logitStats),
 	ir.LogitGrad:     plain(logitGrad),
 	ir.LogitLoss:     checkingTargets(logitLoss),
+	ir.LinearLoss:    linearLoss,
+	ir.RotaryMatMul:  rotaryMatMul,
 	ir.FusedFold:     fusedFold,
 	ir.FindScale:     findScale,
 	ir.Quantize:      quantize,

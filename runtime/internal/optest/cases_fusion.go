@@ -8,7 +8,8 @@ import (
 
 // fusionCases hold the ops that only passes make, and that so have no gradient.
 func fusionCases() []Case {
-	return []Case{fusedFoldCase(0), fusedFoldCase(1), squaredNormCase(), logitLossCase(), fusedMatMulCase(), lowRankCase(), thinGradCase()}
+	return []Case{fusedFoldCase(0), fusedFoldCase(1), squaredNormCase(), logitLossCase(), linearLossCase(),
+		fusedMatMulCase(), lowRankCase(), rotaryMatMulCase(), thinGradCase()}
 }
 
 func fusedFoldCase(dim int) Case {
@@ -77,6 +78,30 @@ func lowRankCase() Case {
 		}}
 }
 
+func rotaryMatMulCase() Case {
+	const seq, m, k, half, rest = 3, 6, 8, 8, 8
+	return Case{Name: "rotary_matmul", DTypes: floats,
+		operands: []operand{data(m, k).noGrad(), data(k, 4*half+rest).noGrad(), data(seq, half).wide().noGrad(), data(seq, half).wide().noGrad()},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			return b.ApplyAll(ir.RotaryMatMul, ir.RotaryMatMulAttrs{Widths: []int{4 * half, rest}, Turned: 1}, nil, x...)
+		},
+		want: func(e env) []tensor {
+			whole := tabulate(e.setup.DType, []int64{m, 4*half + rest}, func(i []int64) float64 {
+				return sum(k, func(j int64) float64 { return e.x[0].at(i[0], j) * e.x[1].at(j, i[1]) })
+			})
+			return []tensor{
+				tabulate(e.setup.DType, []int64{m, 4 * half}, func(i []int64) float64 {
+					cos, sin := e.x[2].at(i[0]%seq, i[1]%half), e.x[3].at(i[0]%seq, i[1]%half)
+					if i[1]/half%2 == 0 {
+						return whole.at(i...)*cos - whole.at(i[0], i[1]+half)*sin
+					}
+					return whole.at(i...)*cos + whole.at(i[0], i[1]-half)*sin
+				}),
+				tabulate(e.setup.DType, []int64{m, rest}, func(i []int64) float64 { return whole.at(i[0], 4*half+i[1]) }),
+			}
+		}}
+}
+
 func thinGradCase() Case {
 	const m, n, rank = 19, 24, 8
 	return Case{Name: "thin_matmul_grad", DTypes: floats, operands: []operand{data(m, n).noGrad(), data(n, rank).noGrad(), data(m, rank).noGrad()},
@@ -113,18 +138,38 @@ func logitLossCase() Case {
 			x[0] = b.Reshard(x[0], x[0].Type.WithDim(1, ir.Dim{})) // its statistics are those of one shard
 			return b.ApplyAll(ir.LogitLoss, nil, nil, x...)
 		},
+		want: func(e env) []tensor { return logitLossOf(e.x[0], e.x[1], e.x[2], e.x[3]) }}
+}
+
+func linearLossCase() Case {
+	const tokens, width, classes = 5, 8, 16
+	return Case{Name: "linear_loss", DTypes: floats,
+		operands: []operand{data(tokens, width).noGrad(), data(classes, width).noGrad(), indices(ir.I32, classes, tokens),
+			data(1, tokens).wide().noGrad(), data(tokens).wide().noGrad()},
+		build: func(b *tracer, x []*ir.Value) []*ir.Value {
+			x[1] = b.Flip(b.Reshard(x[1], x[1].Type.WithDim(0, ir.Dim{})))
+			out := b.ApplyAll(ir.LinearLoss, nil, nil, x...)
+			return append(out[:2:2], b.Cast(b.Apply(ir.Mul, nil, b.Cast(out[2], out[3].Type.DType), out[3]), b.setup.DType))
+		},
 		want: func(e env) []tensor {
-			logits, targets, dLevel, dPicked := e.x[0], e.x[1], e.x[2], e.x[3]
-			total := func(t int64) float64 { return sum(classes, func(c int64) float64 { return math.Exp(logits.at(t, c)) }) }
-			hit := func(t, c int64) float64 { return truth(c == int64(targets.at(t))) }
-			return []tensor{
-				dLevel.like(func(i []int64) float64 { return math.Log(total(i[1])) }),
-				dPicked.like(func(i []int64) float64 {
-					return sum(classes, func(c int64) float64 { return hit(i[0], c) * logits.at(i[0], c) })
-				}),
-				logits.like(func(i []int64) float64 {
-					return dLevel.at(0, i[0])*math.Exp(logits.at(i...))/total(i[0]) + hit(i[0], i[1])*dPicked.at(i[0])
-				}),
-			}
+			logits := tabulate(e.setup.DType, []int64{tokens, classes}, func(i []int64) float64 {
+				return sum(width, func(j int64) float64 { return e.x[0].at(i[0], j) * e.x[1].at(i[1], j) })
+			})
+			return logitLossOf(logits, e.x[2], e.x[3], e.x[4])
 		}}
+}
+
+func logitLossOf(logits, targets, dLevel, dPicked tensor) []tensor {
+	classes := logits.shape[1]
+	total := func(t int64) float64 { return sum(classes, func(c int64) float64 { return math.Exp(logits.at(t, c)) }) }
+	hit := func(t, c int64) float64 { return truth(c == int64(targets.at(t))) }
+	return []tensor{
+		dLevel.like(func(i []int64) float64 { return math.Log(total(i[1])) }),
+		dPicked.like(func(i []int64) float64 {
+			return sum(classes, func(c int64) float64 { return hit(i[0], c) * logits.at(i[0], c) })
+		}),
+		logits.like(func(i []int64) float64 {
+			return dLevel.at(0, i[0])*math.Exp(logits.at(i...))/total(i[0]) + hit(i[0], i[1])*dPicked.at(i[0])
+		}),
+	}
 }
