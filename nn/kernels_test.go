@@ -67,7 +67,8 @@ func TestAdaptersInFusedKernelsKeepTheNumbers(t *testing.T) {
 				s.recipe = nn.Recipe{DType: graph.BF16}
 				plain := s
 				plain.options.DisablePasses, s.options.ForcePasses = []string{"merge-matmul", "fuse-matmul"}, []string{"fuse-matmul"}
-				text := textAfter(t, s, model, batch, seq, "fuse-matmul")
+				program, _ := s.compile(t, model, batch, seq)
+				text := fusedText(t, program)
 				require.Contains(t, text, "thin_matmul_grad")
 				require.Contains(t, text, "more_pairs")
 				requireFollows(t, plain.start(t, model, batch, seq).train(data, 3), s.start(t, model, batch, seq).train(data, 3), 0.02)
@@ -85,7 +86,8 @@ func TestAFusedLossAndRotaryKeepTheNumbers(t *testing.T) {
 			s.recipe = nn.Recipe{DType: graph.BF16}
 			plain := s
 			plain.options.DisablePasses, s.options.ForcePasses = []string{"fuse-matmul"}, []string{"fuse-matmul"}
-			text := textAfter(t, s, model, batch, seq, "fuse-matmul")
+			program, _ := s.compile(t, model, batch, seq)
+			text := fusedText(t, program)
 			require.Contains(t, text, "linear_loss")
 			require.Contains(t, text, "rotary_matmul")
 			requireFollows(t, plain.start(t, model, batch, seq).train(data, 3), s.start(t, model, batch, seq).train(data, 3), 0.02)
@@ -93,9 +95,24 @@ func TestAFusedLossAndRotaryKeepTheNumbers(t *testing.T) {
 	}
 }
 
-func textAfter(t *testing.T, s setup, model *nn.Model, batch, seq int, pass string) string {
-	program, _ := s.compile(t, model, batch, seq)
-	job, err := program.After(pass)
+func TestPackingKeepsTheFusions(t *testing.T) {
+	model := modelOf(t, smallLlama, config{"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 8})
+	launches := func(packed bool) map[string]int {
+		job, err := model.Trace(nn.Step{Batch: 4, Seq: 64, Packed: packed, Recipe: nn.Recipe{DType: graph.BF16}})
+		require.NoError(t, err)
+		program, err := lockstep.Compile(job, lockstep.Options{ForcePasses: []string{"fuse-matmul"}})
+		require.NoError(t, err)
+		text, counts := fusedText(t, program), map[string]int{}
+		for _, op := range []string{"matmul", "rotary_matmul", "linear_loss"} {
+			counts[op] = strings.Count(text, "= "+op+" ")
+		}
+		return counts
+	}
+	require.Equal(t, launches(false), launches(true))
+}
+
+func fusedText(t *testing.T, program *lockstep.Program) string {
+	job, err := program.After("fuse-matmul")
 	require.NoError(t, err)
 	var text strings.Builder
 	require.NoError(t, job.WriteText(&text))

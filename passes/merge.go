@@ -189,8 +189,10 @@ func (m *merger) mergeSiblings(first *ir.Node) {
 	if len(kept) == len(results) {
 		kept = nil
 	}
-	needsCopy := func(v *ir.Value) bool { return !m.readInPlace(v, []int64{total, 1}) }
-	if 4*width(kept, 1) > total || slices.ContainsFunc(results, needsCopy) {
+	copied := slices.DeleteFunc(slices.Clone(results), func(v *ir.Value) bool {
+		return !slices.Contains(kept, v) && m.readInPlace(v, []int64{total, 1})
+	})
+	if !isSmallShare(width(copied, 1), total) {
 		return
 	}
 	weights := operands(siblings, func(n *ir.Node) *ir.Value { return flipped(n.In[1]) })
@@ -200,12 +202,15 @@ func (m *merger) mergeSiblings(first *ir.Node) {
 	}
 	merged := m.add(first, first.ID, ir.MatMul, first.Attrs, localType(results[0], []int64{x.Local[0], total}), in...)
 	m.slice(siblings, merged, 1)
-	for _, v := range kept {
+	for _, v := range copied {
 		n := v.Node
 		n.In, m.keys[n] = []*ir.Value{m.add(n, onDemand, ir.Slice, n.Attrs, v.Type, merged)}, m.keys[merged.Node]
 		n.Op, n.Attrs = ir.Cast, ir.CastAttrs{DType: v.Type.DType}
 	}
 }
+
+// isSmallShare reports whether so many of a merged matrix's columns cost less to copy than the merge saves.
+func isSmallShare(columns, total int64) bool { return 4*columns <= total }
 
 // readInPlace reports whether every reader of v could take it with these strides.
 func (m *merger) readInPlace(v *ir.Value, strides []int64) bool {
@@ -265,15 +270,19 @@ func (m *merger) mergeSum(last *ir.Node) {
 }
 
 // otherReaders finds, for each term's left factor, its product with one shared matrix and its column
-// sum. It fails if there is any other reader, or if the factors cannot be written side by side.
+// sum. It fails if there is any other reader, or if too few of the factors can be written side by side.
 func (m *merger) otherReaders(terms []*ir.Node, total int64) (products, sums []*ir.Node, ok bool) {
 	ready := 0 // where all the operands exist
+	var copied int64
 	for _, term := range terms {
 		part := term.In[0]
 		if !m.untouched(part.Node) || !m.untouched(part.Base().Node) {
 			return nil, nil, false
 		}
-		if _, ok := kernels.CanWrite(part, []int64{total, 1}); !ok || part.Local[1]%8 != 0 || part.Base().Node.Section != term.Section {
+		if _, ok := kernels.CanWrite(part, []int64{total, 1}); !ok {
+			copied += part.Local[1]
+		}
+		if !isSmallShare(copied, total) || part.Local[1]%8 != 0 || part.Base().Node.Section != term.Section {
 			return nil, nil, false
 		}
 		ready = max(ready, part.Base().Node.ID)

@@ -37,7 +37,8 @@ func availableAt(n *ir.Node, v *ir.Value, seen map[*ir.Node]bool) bool {
 		return true
 	}
 	seen[from] = true
-	return from != n && !fixed(from) && (!from.Launches() || reformats(from)) &&
+	light := !from.Launches() || reformats(from) || from.Op == ir.Gather || from.Op == ir.Iota // The last two make masks of rows.
+	return from != n && !fixed(from) && light &&
 		!slices.ContainsFunc(from.In, func(w *ir.Value) bool { return !availableAt(n, w, seen) })
 }
 
