@@ -25,7 +25,8 @@ func fuseLinearLosses(g *ir.Graph, c *Config) {
 		}
 		logits, gradient := loss.In[0], loss.Out[2]
 		product, products := logits.Node, readBy[gradient.ID]
-		if !makesOnlyLogits(product, loss, users) || slices.ContainsFunc(products, func(n *ir.Node) bool { return !takesRowScale(n, gradient) }) {
+		if !makesOnlyLogits(product, loss, users) || len(products) == 0 ||
+			slices.ContainsFunc(products, func(n *ir.Node) bool { return !takesRowScale(n, gradient) }) {
 			continue
 		}
 		scale := &ir.Value{Node: loss, Type: localType(loss.Out[1], []int64{logits.Local[0], 1}), Local: []int64{logits.Local[0], 1}}

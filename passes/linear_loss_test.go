@@ -36,6 +36,7 @@ func TestALossRunsInItsHead(t *testing.T) {
 
 func TestALossStaysApartFromAHeadThatItCannotJoin(t *testing.T) {
 	for name, text := range map[string]string{
+		"nothing reads the gradient":    head[:strings.Index(head, "%dx")],
 		"the logits are read again":     head + `output %logits name="logits"`,
 		"their gradient is summed":      head + "%dBias = fold %d dims=0\n" + `output %dBias name="dBias"`,
 		"the gradient is both factors":  head + "%gram = matmul %d %flippedD\n" + `output %gram name="gram"`,

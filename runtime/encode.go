@@ -36,7 +36,7 @@ func encode(t tensor.Tensor, d ir.DType, shape []int64) ([]byte, error) {
 	case []int64:
 		return encodeInts(d, values)
 	case []int32:
-		if d == ir.I32 { // Tokens come this way between steps, while the GPU waits.
+		if d == ir.I32 { // Every step's tokens come this way.
 			return element.Bytes(values), nil
 		}
 		return encodeInts(d, values)

@@ -116,6 +116,7 @@ func (l *loop) update(ctx context.Context, r *stepResult) error {
 }
 
 // takeStep readies the following steps while this one runs, so that the device waits little between them.
+// A job whose experts can overflow gains nothing by that, since Enqueue then waits for the step.
 func (l *loop) takeStep(ctx context.Context, step int64) error {
 	if !l.loaded {
 		if err := l.load(step); err != nil {

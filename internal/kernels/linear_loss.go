@@ -13,8 +13,8 @@ import (
 var linearLossFile string
 
 const (
-	recordBytes = 8 // of the kernel's Base, and of its Share
-	cachedBytes = 16 << 20
+	recordBytes = 8        // of the kernel's Base, and of its Share
+	cachedBytes = 16 << 20 // what stays in the L2 cache while the weights and the powers pass through it
 )
 
 func linearLossRefuses(n *ir.Node) string {

@@ -14,7 +14,7 @@ var all = []Kernel{
 		Reads: []Access{Matrices, Matrices}, Price: Price{Class: Scalar, Efficiency: 0.05},
 	},
 	{
-		Name: "hopper_fused_matmul", Ops: ops(ir.FusedMatMul), Generate: denseHopper, RunsOn: only(Hopper), Refuses: denseHopperRefuses,
+		Name: "hopper_fused_matmul", Ops: ops(ir.FusedMatMul), Generate: denseHopper, RunsOn: onlyHopper, Refuses: denseHopperRefuses,
 		Reads: []Access{MatrixLines, MatrixLines}, ReadsOthers: MatrixRows, Writes: MatrixRows, Alignment: packBytes,
 		Workspace: denseWorkspace, Price: Price{Class: HopperMatMul},
 	},
@@ -24,7 +24,7 @@ var all = []Kernel{
 		Workspace: denseWorkspace, Price: Price{Class: Scalar, Efficiency: 0.025},
 	},
 	{
-		Name: "hopper_linear_loss", Ops: ops(ir.LinearLoss), Generate: linearLossHopper, RunsOn: only(Hopper), Refuses: linearLossRefuses,
+		Name: "hopper_linear_loss", Ops: ops(ir.LinearLoss), Generate: linearLossHopper, RunsOn: onlyHopper, Refuses: linearLossRefuses,
 		Reads: []Access{MatrixLines, MatrixLines}, Alignment: packBytes, Workspace: linearLossWorkspace, Price: Price{Class: HopperMatMul},
 	},
 	{
@@ -32,7 +32,7 @@ var all = []Kernel{
 		Reads: []Access{Matrices, Matrices}, Price: Price{Class: Scalar, Efficiency: 0.05},
 	},
 	{
-		Name: "hopper_rotary_matmul", Ops: ops(ir.RotaryMatMul), Generate: rotaryMatMulHopper, RunsOn: only(Hopper), Refuses: rotaryMatMulRefuses,
+		Name: "hopper_rotary_matmul", Ops: ops(ir.RotaryMatMul), Generate: rotaryMatMulHopper, RunsOn: onlyHopper, Refuses: rotaryMatMulRefuses,
 		Reads: []Access{MatrixLines, MatrixLines}, Alignment: packBytes, Workspace: tileCounterWorkspace, Price: Price{Class: HopperMatMul},
 	},
 	{
@@ -95,7 +95,7 @@ var all = []Kernel{
 	},
 
 	{
-		Name: "hopper_grouped_matmul", Ops: groupedOps, Generate: groupedHopper, RunsOn: only(Hopper), Refuses: tiledGroupedRefuses,
+		Name: "hopper_grouped_matmul", Ops: groupedOps, Generate: groupedHopper, RunsOn: onlyHopper, Refuses: tiledGroupedRefuses,
 		Writes: MatrixRows, Alignment: packBytes, Workspace: tileCounterWorkspace, Price: Price{Class: HopperGroupedMatMul},
 	},
 	{
@@ -138,9 +138,7 @@ var groupedOps = ops(ir.GroupedMatMul, ir.GroupedOuter)
 
 func ops(covered ...*ir.Op) []*ir.Op { return covered }
 
-// only suits a kernel whose instructions later GPUs have dropped.
-func only(generation Capability) func(Capability) bool {
-	return func(c Capability) bool { return c == generation }
-}
+// onlyHopper suits a kernel whose instructions later GPUs have dropped.
+func onlyHopper(c Capability) bool { return c == Hopper }
 
 func sinceAmpere(c Capability) bool { return c >= Ampere }

@@ -1,8 +1,8 @@
 // Package cuda runs one rank's Program on an NVIDIA GPU.
 //
 // Every address is known once the arena is allocated, so Open binds each instruction to a finished
-// launch and captures each block of the step as a CUDA graph. A step then costs the host one call for
-// each block.
+// launch and captures each block of the step as a CUDA graph, or the first as two. A step then costs the
+// host one call for each.
 package cuda
 
 import (
