@@ -2,6 +2,7 @@ package cost
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/lockstep-ml/lockstep/internal/ir"
 	"github.com/lockstep-ml/lockstep/internal/kernels"
@@ -133,16 +134,15 @@ func (g *GPU) fusedYield(n *ir.Node) float64 {
 		exposedRamp = 600
 	)
 	rows, columns := n.In[0].Local[0], n.In[1].Local[1]
-	var inner, worked float64
-	attrs, _ := n.Attrs.(ir.FusedMatMulAttrs) // Any other op has one pair of factors.
-	for i := 0; i < attrs.Factors(); i += 2 {
-		k := n.In[i].Local[1]
-		inner, worked = inner+float64(k), worked+float64(ir.CeilDiv(k, kernels.LoopStep)*kernels.LoopStep)
+	var inner, worked int64
+	for pair := range slices.Chunk(n.Factors(), 2) {
+		k := pair[0].Local[1]
+		inner, worked = inner+k, ir.CeilDiv(worked, kernels.LoopStep)*kernels.LoopStep+ir.CeilDiv(k, kernels.LoopSlice)*kernels.LoopSlice
 	}
 	clusters := int64(max(g.Multiprocessors/kernels.DenseCluster, 1))
 	waves := ir.CeilDiv(ir.CeilDiv(rows, tileRows)*ir.CeilDiv(columns, kernels.LoopTileColumns), clusters)
-	depth := float64(waves)*(worked+g.MatmulRamp/2) + exposedRamp
-	return float64(rows*columns) * inner / (float64(clusters*tileRows*kernels.LoopTileColumns) * depth)
+	depth := float64(waves)*(float64(worked)+g.MatmulRamp/2) + exposedRamp
+	return float64(rows*columns) * float64(inner) / (float64(clusters*tileRows*kernels.LoopTileColumns) * depth)
 }
 
 // groupedYield is matMulYield for the experts' products on Hopper, whose tiles are 256 columns wide.

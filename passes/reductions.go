@@ -108,7 +108,7 @@ func lastReads(g *ir.Graph) []int {
 // absorbTotals has a norm's gradient sum the rows of its result, if that is what the fold does.
 func absorbTotals(n, fold *ir.Node) bool {
 	attrs, x, sum := n.Attrs.(ir.NormGradAttrs), fold.In[0], fold.Out[0]
-	if attrs.Totals || x != n.Out[0] || fold.Fold().Reducer != ir.Sum || !slices.Equal(fold.Fold().Dims, ir.Iotas(len(x.Local)-1)) ||
+	if attrs.Totals || attrs.Frozen || x != n.Out[0] || fold.Fold().Reducer != ir.Sum || !slices.Equal(fold.Fold().Dims, ir.Iotas(len(x.Local)-1)) ||
 		!sum.Type.Equal(n.Out[1].Type) || sum.Elements() > kernels.WidestTotals {
 		return false
 	}

@@ -14,21 +14,24 @@ import (
 //	%q = rotary (reshape (slice %all)) %cos %sin
 //	%k = rotary (reshape (slice %all)) %cos %sin
 //	%v = cast (slice %all)
+//
+// The product may be the last of a sum with a term of low rank, which then joins it too.
 func fuseRotaries(g *ir.Graph, c *Config) {
 	if !slices.ContainsFunc(g.Nodes, func(n *ir.Node) bool { return n.Op == ir.Rotary }) {
 		return
 	}
 	users, changed := g.Users(), false
 	for _, product := range g.Nodes {
-		if !takesBody(product) || !isBareProduct(product) {
+		sum := bareSum(product, users)
+		if sum == nil {
 			continue
 		}
 		parts := columnRuns(product.Out[0], users)
 		if len(parts) == 0 || len(parts) > ir.MaxRotaryResults {
 			continue
 		}
-		fused, replaced := rotaryMatMulOf(product, parts, users)
-		if fused == nil || !(&matMulFusion{node: fused}).pays(c, append(replaced, product)...) {
+		fused, replaced := rotaryMatMulOf(sum, parts, users)
+		if fused == nil || !(&matMulFusion{node: fused}).pays(c, append(replaced, sum...)...) {
 			continue
 		}
 		for _, n := range replaced {
@@ -46,7 +49,21 @@ func fuseRotaries(g *ir.Graph, c *Config) {
 	}
 	if changed {
 		g.Renumber()
+		dropDead(g)
 	}
+}
+
+// bareSum lists the products that end in this one, if one kernel can sum them and nothing else is added.
+func bareSum(last *ir.Node, users [][]*ir.Node) []*ir.Node {
+	if takesBody(last) && isBareProduct(last) {
+		return []*ir.Node{last}
+	}
+	sum := lowRankSum(last, users)
+	if sum == nil || !isBareProduct(sum[0]) || fixed(last) ||
+		slices.ContainsFunc(sum, func(n *ir.Node) bool { return n.Epilogue().Has(ir.AddBias) }) {
+		return nil
+	}
+	return sum
 }
 
 // columnRuns lists the slices into which a matrix is cut, from left to right. A matrix that has any other use is its own one run.
@@ -68,7 +85,8 @@ func columnRuns(whole *ir.Value, users [][]*ir.Node) (runs []*ir.Value) {
 }
 
 // rotaryMatMulOf gives a node that turns the leading parts, if there are any to turn, and the rotaries and copies that it saves.
-func rotaryMatMulOf(product *ir.Node, parts []*ir.Value, users [][]*ir.Node) (fused *ir.Node, replaced []*ir.Node) {
+func rotaryMatMulOf(sum []*ir.Node, parts []*ir.Value, users [][]*ir.Node) (fused *ir.Node, replaced []*ir.Node) {
+	product := sum[len(sum)-1]
 	var attrs ir.RotaryMatMulAttrs
 	var types []ir.Type
 	for i, part := range parts {
@@ -84,7 +102,11 @@ func rotaryMatMulOf(product *ir.Node, parts []*ir.Value, users [][]*ir.Node) (fu
 	if attrs.Turned == 0 {
 		return nil, nil
 	}
-	return ir.NewNode(ir.RotaryMatMul, attrs, product.Context, slices.Concat(product.In, replaced[0].In[1:]), types...), replaced
+	var factors []*ir.Value
+	for _, n := range slices.Backward(sum) {
+		factors = append(factors, n.Factors()...)
+	}
+	return ir.NewNode(ir.RotaryMatMul, attrs, product.Context, append(factors, replaced[0].In[1:]...), types...), replaced
 }
 
 // soleReader is the one node that reads v, looking through reshapes, or nil.

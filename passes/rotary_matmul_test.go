@@ -48,3 +48,22 @@ func TestAProjectionLeavesTheRotariesThatItCannotDo(t *testing.T) {
 		require.Equal(t, c.want, parse(t, c.text).forcing("fuse-matmul").apply("fuse-matmul").ops(), c.name)
 	}
 }
+
+func TestAProjectionWithAnAdapterTurnsItsSum(t *testing.T) {
+	adapted := func(extra string) string {
+		return strings.Replace(queriesKeysValues, "%all = matmul %x %w", `
+			%t: bf16[16384, 16] = input name="t"
+			%b: bf16[16, 3072] = input name="b"
+			%bias: bf16[3072] = input name="bias"
+			%skip: bf16[16384, 3072] = input name="skip"
+			%low = matmul %t %b `+extra+`
+			%all = matmul %x %w %low addend`, 1)
+	}
+	g := parse(t, adapted("")).apply("fuse-matmul")
+	require.Equal(t, "rotary_matmul", g.ops())
+	require.Len(t, g.all(ir.RotaryMatMul)[0].Factors(), 4)
+
+	for _, extra := range []string{"%bias bias", "%skip addend"} {
+		require.Empty(t, parse(t, adapted(extra)).forcing("fuse-matmul").apply("fuse-matmul").all(ir.RotaryMatMul), extra)
+	}
+}

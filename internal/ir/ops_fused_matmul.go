@@ -22,7 +22,23 @@ type FusedMatMulAttrs struct {
 // Factors counts the leading operands that are multiplied.
 func (a FusedMatMulAttrs) Factors() int { return 2 + 2*a.MorePairs }
 
-// MaxPairs is the most products that a FusedMatMul sums.
+// SumOfProducts is the attributes of a FusedMatMul that only sums the products of so many pairs.
+func SumOfProducts(pairs int) FusedMatMulAttrs {
+	return FusedMatMulAttrs{Body: &Region{Results: []int{0}}, Parts: 1, MorePairs: pairs - 1}
+}
+
+// Factors are the operands of a product that are multiplied, pair by pair.
+func (n *Node) Factors() []*Value {
+	switch a := n.Attrs.(type) {
+	case FusedMatMulAttrs:
+		return n.In[:a.Factors()]
+	case RotaryMatMulAttrs:
+		return n.In[:len(n.In)-2]
+	}
+	return n.In[:2]
+}
+
+// MaxPairs is the most products that one op sums.
 const MaxPairs = 8
 
 func init() {
@@ -30,14 +46,27 @@ func init() {
 		Overwrites: func(n *Node, out, in int) bool {
 			return in >= n.Attrs.(FusedMatMulAttrs).Factors() && len(n.Out[out].Local) == 2 && slices.Equal(n.In[in].Local, n.Out[out].Local)
 		},
-		Flops: fusedMatMulFlops}
+		Flops: pairsFlops}
 }
 
-func fusedMatMulFlops(n *Node) (flops float64) {
-	for pair := range slices.Chunk(n.In[:n.Attrs.(FusedMatMulAttrs).Factors()], 2) {
+func pairsFlops(n *Node) (flops float64) {
+	for pair := range slices.Chunk(n.Factors(), 2) {
 		flops += 2 * float64(pair[0].Elements()) * float64(pair[1].Local[1])
 	}
 	return flops
+}
+
+// pairs describes so many leading factors, and gives the rows and columns of their sum. None of it may be sharded,
+// since what follows the sum is not linear, and its parts do not follow a sharding.
+func (s *Signature) pairs(factors int) (m, n factor) {
+	m, n = s.whole(0), s.whole(0)
+	for i := 0; i < factors; i += 2 {
+		k := s.whole(0)
+		s.requireDType(s.In[0].DType, i, i+1)
+		s.operand(i, m, k)
+		s.operand(i+1, k, n)
+	}
+	return m, n
 }
 
 func fusedMatMulMeta(s *Signature) {
@@ -46,13 +75,7 @@ func fusedMatMulMeta(s *Signature) {
 	s.require(a.MorePairs >= 0 && a.MorePairs < MaxPairs, "it sums 1 to %d products", MaxPairs)
 	s.require(len(s.In) >= a.Factors(), "it needs %d factors", a.Factors())
 	s.require(a.Body != nil, "it needs a body")
-	m, n := s.whole(0), s.whole(0) // A body is not linear, and its parts do not follow a sharding.
-	for i := 0; i < a.Factors(); i += 2 {
-		k := s.whole(0)
-		s.requireDType(s.In[0].DType, i, i+1)
-		s.operand(i, m, k)
-		s.operand(i+1, k, n)
-	}
+	m, n := s.pairs(a.Factors())
 	columns := s.factors[n].size
 	s.require(a.Parts >= 1 && a.Parts <= MaxColumnParts && columns%int64(a.Parts) == 0, "its columns must divide into 1 to %d parts", MaxColumnParts)
 	part := s.whole(columns / int64(a.Parts))

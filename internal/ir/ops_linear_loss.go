@@ -6,12 +6,7 @@ package ir
 var LinearLoss = declare("linear_loss")
 
 func init() {
-	LinearLoss.Def = Def{Operands: exactly(5), Meta: linearLossMeta, Flops: leadingProductFlops}
-}
-
-// leadingProductFlops counts the product of a node's first two operands, which are matrices.
-func leadingProductFlops(n *Node) float64 {
-	return 2 * float64(n.In[0].Elements()) * float64(n.In[1].Local[1])
+	LinearLoss.Def = Def{Operands: exactly(5), Meta: linearLossMeta, Flops: pairsFlops}
 }
 
 func linearLossMeta(s *Signature) {

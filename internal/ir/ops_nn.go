@@ -1,5 +1,7 @@
 package ir
 
+import "slices"
+
 // The primitives of neural networks, each with the kernel of its gradient.
 var (
 	// Norm(x, gain, bias?) scales the last dimension to unit mean square, after taking away its mean
@@ -33,6 +35,19 @@ type NormGradAttrs struct {
 	Epilogue Epilogue `text:"addend"`
 	// Totals adds a fourth result, the sum of dx's rows: the gradient of a bias that went into x.
 	Totals bool `text:"totals"`
+	// Frozen leaves out the gradients of gain and bias. It does not go with Totals.
+	Frozen bool `text:"frozen"`
+}
+
+// ColumnSums counts the results that are sums of rows. They follow the first.
+func (a NormGradAttrs) ColumnSums() int {
+	switch {
+	case a.Frozen:
+		return 0
+	case a.Totals:
+		return 3
+	}
+	return 2
 }
 
 // RotaryAttrs are the attributes of Rotary.
@@ -70,27 +85,26 @@ func init() {
 			s.result(s.In[0].DType, x...)
 			s.scaleOfResult(s.Attrs.(NormAttrs).ScaleFor)
 		},
-		Grad: func(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
-			attrs := NormGradAttrs{NormAttrs: NormAttrs{Eps: n.Norm().Eps, Centered: n.Norm().Centered}}
-			grads := b.ApplyAll(NormGrad, attrs, nil, n.In[0], n.In[1], b.orZeros(dOut[0], n.Out[0]))[:len(n.In)]
-			for i, g := range grads {
-				grads[i] = b.Cast(g, n.In[0].Type.DType)
+		Grad: func(b *Builder, n *Node, dOut []*Value, wanted []bool) []*Value {
+			attrs := NormGradAttrs{NormAttrs: NormAttrs{Eps: n.Norm().Eps, Centered: n.Norm().Centered}, Frozen: !slices.Contains(wanted[1:], true)}
+			grads := make([]*Value, len(n.In))
+			for i := range copy(grads, b.ApplyAll(NormGrad, attrs, nil, n.In[0], n.In[1], b.orZeros(dOut[0], n.Out[0]))) {
+				grads[i] = b.Cast(grads[i], n.In[0].Type.DType)
 			}
 			return grads
 		}}
 	NormGrad.Def = Def{Operands: [2]int{3, 4}, Attrs: attrsOf[NormGradAttrs](), Overwrites: overwritesAddend,
 		Meta: func(s *Signature) {
-			x, width := normOperands(s, s.Attrs.(NormGradAttrs).NormAttrs)
-			dtype := s.In[0].DType
+			a, dtype := s.Attrs.(NormGradAttrs), s.In[0].DType
+			x, width := normOperands(s, a.NormAttrs)
+			s.require(!a.Frozen || !a.Totals, "a frozen norm has no totals")
 			s.requireDType(dtype, 2)
 			s.operand(2, x...)
 			s.result(dtype, x...)
-			s.result(Wide(dtype), width)
-			s.result(Wide(dtype), width)
-			if s.Attrs.(NormGradAttrs).Totals {
+			for range a.ColumnSums() {
 				s.result(Wide(dtype), width)
 			}
-			s.scaleOfResult(s.Attrs.(NormGradAttrs).ScaleFor)
+			s.scaleOfResult(a.ScaleFor)
 			s.epilogue(3)
 		}}
 

@@ -2,7 +2,8 @@ package ir
 
 // RotaryMatMul(x [m, k], w [k, n], cos, sin [seq, size/2]) is a MatMul whose columns are cut into several results, as for
 // queries, keys and values. The first few hold heads of that size, which it turns as Rotary does, taking the rows as
-// sequences one after another. Only passes make it, so it has no gradient.
+// sequences one after another. More pairs of factors may stand before the angles, and the products are summed.
+// Only passes make it, so it has no gradient.
 var RotaryMatMul = declare("rotary_matmul")
 
 // RotaryMatMulAttrs are the attributes of RotaryMatMul.
@@ -16,19 +17,18 @@ type RotaryMatMulAttrs struct {
 const MaxRotaryResults = 3
 
 func init() {
-	RotaryMatMul.Def = Def{Operands: exactly(4), Attrs: attrsOf[RotaryMatMulAttrs](), Meta: rotaryMatMulMeta, Flops: leadingProductFlops}
+	RotaryMatMul.Def = Def{Operands: [2]int{4, 2*MaxPairs + 2}, Attrs: attrsOf[RotaryMatMulAttrs](), Meta: rotaryMatMulMeta, Flops: pairsFlops}
 }
 
 func rotaryMatMulMeta(s *Signature) {
-	a, dtype := s.Attrs.(RotaryMatMulAttrs), s.In[0].DType
+	a, dtype, angles := s.Attrs.(RotaryMatMulAttrs), s.In[0].DType, len(s.In)-2
 	s.requireFloat()
-	s.requireDType(dtype, 1)
-	s.requireDType(Wide(dtype), 2, 3)
-	m, k, n, seq, half := s.whole(0), s.whole(0), s.whole(0), s.whole(0), s.whole(0)
-	s.operand(0, m, k)
-	s.operand(1, k, n)
-	s.operand(2, seq, half)
-	s.operand(3, seq, half)
+	s.require(angles%2 == 0, "its factors must come in pairs")
+	s.requireDType(Wide(dtype), angles, angles+1)
+	m, n := s.pairs(angles)
+	seq, half := s.whole(0), s.whole(0)
+	s.operand(angles, seq, half)
+	s.operand(angles+1, seq, half)
 	s.require(s.factors[m].size%s.factors[seq].size == 0, "its rows must be whole sequences")
 	s.require(a.Turned >= 1 && a.Turned <= len(a.Widths) && len(a.Widths) <= MaxRotaryResults,
 		"it has up to %d results, and turns at least one", MaxRotaryResults)

@@ -42,7 +42,7 @@ func (a Access) allows(shape, strides []int64) (ok bool) {
 }
 
 func (k *Kernel) reads(n *ir.Node, operand int) Access {
-	if n.Op == ir.FusedMatMul && operand < n.Attrs.(ir.FusedMatMulAttrs).Factors() {
+	if (n.Op == ir.FusedMatMul || n.Op == ir.RotaryMatMul) && operand < len(n.Factors()) {
 		operand %= 2
 	}
 	if operand < len(k.Reads) {

@@ -29,6 +29,6 @@ template <class T> INLINE T gelu_gate(T x) { return sigmoid(x * (T(GELU_LINEAR) 
 template <class T> INLINE T gelu(T x) { return x * gelu_gate(x); }
 
 template <class T> INLINE T gelu_slope(T x) {
-  const T s = gelu_gate(x);
-  return s + x * s * (1 - s) * (T(GELU_LINEAR) + T(3 * GELU_CUBIC) * (x * x)); // x * s is gelu(x), which may be wanted too
+  const T s = gelu_gate(x), y = x * s; // y is gelu(x), which may be wanted too
+  return s + (y - y * s) * (T(GELU_LINEAR) + T(3 * GELU_CUBIC) * (x * x));
 }

@@ -76,8 +76,7 @@ func (p denseProduct) thenTotals(launches ...Launch) []Launch {
 }
 
 func denseHopperRefuses(n *ir.Node) string {
-	attrs := n.Attrs.(ir.FusedMatMulAttrs)
-	return denseLoopRefuses(n.In[:attrs.Factors()], attrs.Parts)
+	return denseLoopRefuses(n.Factors(), n.Attrs.(ir.FusedMatMulAttrs).Parts)
 }
 
 func denseLoopRefuses(factors []*ir.Value, parts int) string {
@@ -127,8 +126,10 @@ func denseLoop(file, entry, head string, stripe int64, factors []lir.Operand, ar
 			ends[i/2] = steps
 		}
 	}
-	head += fmt.Sprintf("constexpr int PAIRS = %d, MAX_PAIRS = %d, STRIPE = %d; constexpr bool GATHERED = false, A_BY_ROWS = %t, B_BY_COLUMNS = %t;\n",
-		len(factors)/2, ir.MaxPairs, stripe, layoutOf(factors[0]).Column == 1, layoutOf(factors[1]).Column != 1)
+	filled := (factors[len(factors)-1].Shape[0]-1)%LoopStep/LoopSlice + 1
+	head += fmt.Sprintf("constexpr int PAIRS = %d, MAX_PAIRS = %d, FILLED_SLICES = %d, STRIPE = %d;\n"+
+		"constexpr bool GATHERED = false, A_BY_ROWS = %t, B_BY_COLUMNS = %t;\n",
+		len(factors)/2, ir.MaxPairs, filled, stripe, layoutOf(factors[0]).Column == 1, layoutOf(factors[1]).Column != 1)
 	return loop{file: denseProblemFile + file, entry: entry, head: head, cluster: DenseCluster, yielded: denseYielded,
 		arguments: arguments, beforeFactors: ends, factors: maps}
 }

@@ -4,6 +4,5 @@
 
 KERNEL(THREADS, 1) __cluster_dims__(CLUSTER) dense(i32 m, i32 columns, EPILOGUE_PARAMETERS u32* claimed, u32 retiring, u32 yielding,
                                                    const __grid_constant__ Factors factors) {
-  await_previous_kernel();
   run_matmul(Dense{factors, m, columns}, Epilogue{EPILOGUE_ARGUMENTS}, claimed, {retiring, yielding});
 }

@@ -2,7 +2,7 @@
 // its operands lie. A sum of several products is one deeper product, whose steps go from one pair of factors to the next.
 //
 // Parameters: those of matmul_loop.cu; A_BY_ROWS and B_BY_COLUMNS, if k is that factor's contiguous dimension;
-// PAIRS of factors; MAX_PAIRS; STRIPE, as place_in_stripes takes it.
+// PAIRS of factors; MAX_PAIRS; FILLED_SLICES of the last step; STRIPE, as place_in_stripes takes it.
 
 struct Factors {
   i64 ends[MAX_PAIRS]; // the step before which each pair ends; TMA fills a pair's last step with zeros
@@ -14,6 +14,7 @@ struct Depth { i32 pair, element; };
 
 struct Dense {
   static constexpr bool A_ALONG_K = A_BY_ROWS, B_ALONG_K = B_BY_COLUMNS, PREFETCHES = true;
+  static constexpr int LAST_SLICES = FILLED_SLICES;
 
   const Factors& factors;
   i32 m, columns; // columns counts those of one part

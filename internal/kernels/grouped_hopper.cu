@@ -6,6 +6,7 @@ constexpr int STRIPE = 16;
 struct Grouped {
   static constexpr bool A_ALONG_K = !OUTER, B_ALONG_K = TRANSPOSED;
   static constexpr bool PREFETCHES = false; // it measures no faster here
+  static constexpr int LAST_SLICES = SLICES;
 
   const TensorMap &a, &b;
   const i32* ends;
@@ -63,7 +64,6 @@ struct Factors { TensorMap a, b; };
 KERNEL(THREADS, 1) grouped(const i32* ends, i32 m, i32 columns, i32 k, i32 groups, const i32* indices, u32 table_rows,
                            EPILOGUE_PARAMETERS const T* table, const f32* a_scale, const f32* b_scale,
                            u32* claimed, u32 retiring, u32 yielding, const __grid_constant__ Factors factors) {
-  await_previous_kernel();
   run_matmul(Grouped{factors.a, factors.b, ends, m, columns, k, groups, {table, indices, table_rows, u32(k)}, a_scale, b_scale},
              Epilogue{EPILOGUE_ARGUMENTS}, claimed, {retiring, yielding});
 }

@@ -155,11 +155,11 @@ using Sums = f32[128];
                : "l"(describe<A_ALONG_K>(a, slice)), "l"(describe<B_ALONG_K>(b, slice)), "r"(u32(adds || slice > 0)), \
                  "n"(int(!A_ALONG_K)), "n"(int(!B_ALONG_K)))
 
-// start_product multiplies one panel at a by four at b. It adds to the sums, or else replaces them.
-template <class A, class B, bool A_ALONG_K, bool B_ALONG_K> INLINE void start_product(Sums& sums, u32 a, u32 b, bool adds) {
+// start_product multiplies the first COUNT slices of one panel at a by those of four at b. It adds to the sums, or else replaces them.
+template <class A, class B, bool A_ALONG_K, bool B_ALONG_K, int COUNT> INLINE void start_product(Sums& sums, u32 a, u32 b, bool adds) {
   static_assert(sizeof(A) == 2 || A_ALONG_K && B_ALONG_K);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  UNROLLED(slice, SLICES) {
+  UNROLLED(slice, COUNT) {
     if constexpr (same<A, bf16>) WGMMA("m64n256k16.f32.bf16.bf16", ", %131, %132");
     else if constexpr (same<A, f16>) WGMMA("m64n256k16.f32.f16.f16", ", %131, %132");
     else if constexpr (same<A, e5m2>) WGMMA("m64n256k32.f32.e5m2.e4m3", "");

@@ -128,7 +128,6 @@ INLINE void finish_tile(Shared& shared, const Dense& problem, const Powers& out,
 
 KERNEL(THREADS, 1) __cluster_dims__(CLUSTER) linear_loss(i32 m, i32 columns, i32 valid, const Base* bases, f32* picked, T* powers, Share* shares,
                                                          u32* claimed, u32 retiring, u32 yielding, const __grid_constant__ Factors factors) {
-  await_previous_kernel();
   run_matmul(Dense{factors, m, columns}, Powers{valid, bases, picked, powers, shares}, claimed, {retiring, yielding});
 }
 

@@ -91,7 +91,7 @@ INLINE Tile take_tile(Shared& shared, Cursor<QUEUED_TILES>& queue) {
   return tile;
 }
 
-// The first block of a cluster claims for all of them.
+// The first block of a cluster claims for all of them. Tiles that are dealt out in turn need no counter, but measure slower.
 INLINE u32 claim(Shared& shared, Cursor<QUEUED_CLAIMS>& claims, u32* claimed) {
   u32 index;
   if (blockIdx.x % CLUSTER == 0) {
@@ -218,6 +218,18 @@ INLINE void stage_sums(Shared& shared, int multiplier, const Sums& sums, int rou
   }
 }
 
+// multiply_stage starts on so many slices of the next stage, and gives back the stage before it.
+template <class Problem, int COUNT>
+INLINE void multiply_stage(Shared& shared, int multiplier, Sums& sums, Cursor<STAGES>& stage, Cursor<STAGES>& used, bool follows) {
+  stage.await_filled();
+  if (GATHERED) fence_async_path();
+  start_product<T, B, Problem::A_ALONG_K, Problem::B_ALONG_K, COUNT>(
+      sums, shared.panel(stage.slot, multiplier), shared.panel(stage.slot, MULTIPLIERS), follows);
+  await_products<1>(sums);
+  if (follows) used.release_as_warp<CLUSTER>();
+  stage.advance();
+}
+
 template <class Problem> INLINE void run_multiplier(Shared& shared, const Problem& problem, int multiplier) {
   Cursor<QUEUED_TILES> queue{shared.tile_ring};
   Cursor<STAGES> stage{shared.stage_ring}, used{shared.stage_ring};
@@ -240,15 +252,10 @@ template <class Problem> INLINE void run_multiplier(Shared& shared, const Proble
       }
       continue;
     }
+    constexpr bool ENDS_SHORT = Problem::LAST_SLICES < SLICES;
 #pragma unroll 1
-    for (i32 step = 0; step < steps; step++, stage.advance()) {
-      stage.await_filled();
-      if (GATHERED) fence_async_path();
-      start_product<T, B, Problem::A_ALONG_K, Problem::B_ALONG_K>(
-          sums, shared.panel(stage.slot, multiplier), shared.panel(stage.slot, MULTIPLIERS), step > 0);
-      await_products<1>(sums);
-      if (step > 0) used.release_as_warp<CLUSTER>();
-    }
+    for (i32 step = 0; step < steps - ENDS_SHORT; step++) multiply_stage<Problem, SLICES>(shared, multiplier, sums, stage, used, step > 0);
+    if constexpr (ENDS_SHORT) multiply_stage<Problem, Problem::LAST_SLICES>(shared, multiplier, sums, stage, used, steps > 1);
     await_products<0>(sums);
     used.release_as_warp<CLUSTER>();
     if (is_float8<T>) UNROLLED(i, sizeof(sums) / sizeof(f32)) sums[i] *= scale;
@@ -354,6 +361,7 @@ template <class Problem, class Epilogue> INLINE void run_matmul(const Problem& p
   }
   if (CLUSTER > 1) await_cluster();
   else __syncthreads();
+  await_previous_kernel();
 
   // The shuffle tells the compiler that a warp's threads all take the same branch.
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);

@@ -16,7 +16,8 @@ var (
 )
 
 // The tile of the matmul loop for Hopper, and how much of the inner dimension it takes at a time in 16 bits.
-const LoopTileRows, LoopTileColumns, LoopStep = 128, 256, panelEdge
+// A dense product's last step takes only the slices that hold anything.
+const LoopTileRows, LoopTileColumns, LoopStep, LoopSlice = 128, 256, panelEdge, 16
 
 const (
 	loopThreads = 3 * 128

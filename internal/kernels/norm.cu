@@ -4,13 +4,17 @@
 //
 // Parameters: T; V elements to a pack; WIDTH; LANES threads to a row, with ITEMS packs each; HELD, if
 // those fit in registers (else LANES is a whole block); CENTERED; ADDS a bias or an addend; GRADIENT;
-// TOTALS, if the rows of dx are summed too; Format, the 8-bit float for which the first result's scale is found, or void.
+// SUMS of columns: none, those of gain and bias, or those and dx's; Format, the 8-bit float for which the first result's scale is found, or void.
 
 using W = Wide<T>;
 constexpr int THREADS = LANES < 256 ? 256 : LANES, ROWS = THREADS / LANES, KEPT = HELD ? ITEMS : 1;
 constexpr W SHARE = W(1) / WIDTH;
 
 INLINE i64 column(int item) { return (i64(item) * LANES + threadIdx.x % LANES) * V; }
+
+// Rows are taken from the last to the first. The product before a norm leaves its last rows in the L2 cache, and the one
+// after it asks first for those that the norm wrote last.
+INLINE i64 start_of(i64 turn, i64 rows) { return max(rows - 1 - turn, i64(0)) * WIDTH; }
 
 #define EACH_ITEM(i) \
   _Pragma("unroll KEPT") for (int i = 0; i < ITEMS; i++) if (i < WIDTH / (LANES * V) || column(i) < WIDTH)
@@ -41,7 +45,7 @@ INLINE W mean_of(const Row& x) {
 KERNEL(THREADS) norm_rows(const T* xs, const T* gain, const T* bias, T* ys, i64 rows, f64 eps, f32* y_scale) {
   await_previous_kernel();
   ScaleSearch<Format> search(y_scale);
-  const i64 row = thread_index<i64>() / LANES, start = min(row, rows - 1) * WIDTH;
+  const i64 row = thread_index<i64>() / LANES, start = start_of(row, rows);
   const Row x(xs + start);
   const W mean = mean_of(x);
   W squares[] = {0};
@@ -67,16 +71,19 @@ KERNEL(THREADS) norm_rows(const T* xs, const T* gain, const T* bias, T* ys, i64 
 
 #else
 
-// A ColumnSums adds up a thread's columns over the rows that its block takes.
-struct ColumnSums {
+// A ColumnSums adds up a thread's columns over the rows that its block takes, if it is among the SUMS.
+template <int INDEX> struct ColumnSums {
+  static constexpr bool WANTED = INDEX < SUMS;
   W* partial;
   W held[KEPT][V] = {};
-  INLINE ColumnSums(W* partial) : partial(partial) {
-    if (!HELD) EACH_ITEM(i) store(partial + column(i), held[0]);
+  INLINE ColumnSums(W* partials) : partial(partials + i64(INDEX * gridDim.x + blockIdx.x) * WIDTH) {
+    if (WANTED && !HELD) EACH_ITEM(i) store(partial + column(i), held[0]);
   }
-  INLINE void add(int i, int j, W term) { (HELD ? held[i][j] : partial[column(i) + j]) += term; }
+  INLINE void add(int i, int j, W term) {
+    if (WANTED) (HELD ? held[i][j] : partial[column(i) + j]) += term;
+  }
   INLINE void finish() {
-    if (!HELD) return;
+    if (!WANTED || !HELD) return;
     __shared__ W shared[V][THREADS];
     UNROLLED(i, KEPT) {
       if (ROWS > 1) {
@@ -97,19 +104,21 @@ INLINE void prefetch_row(const T* from) {
   for (int at = threadIdx.x % LANES * LINE; at < WIDTH; at += LANES * LINE) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at));
 }
 
-// partials is [2 + TOTALS, blocks, WIDTH]: the gain's, the bias's, and then dx's.
-KERNEL(THREADS, 512 / THREADS) norm_grad(const T* xs, const T* gain, const T* dys, const T* addends, T* dxs, W* partials,
+// partials is [SUMS, blocks, WIDTH]: the gain's, the bias's, and then dx's.
+KERNEL(THREADS, (SUMS > 0 ? 512 : 1024) / THREADS) norm_grad(const T* xs, const T* gain, const T* dys, const T* addends, T* dxs, W* partials,
                                          i64 rows, f64 eps, f32* dx_scale) {
   await_previous_kernel();
   ScaleSearch<Format> search(dx_scale);
-  const auto share = [&](int sum) { return partials + i64(sum * gridDim.x + blockIdx.x) * WIDTH; };
-  ColumnSums d_gain(share(0)), d_bias(share(1)), totals(share(TOTALS ? 2 : 0));
+  ColumnSums<0> d_gain(partials);
+  ColumnSums<1> d_bias(partials);
+  ColumnSums<2> totals(partials);
   for (i64 first = i64(blockIdx.x) * ROWS; first < rows; first += i64(gridDim.x) * ROWS) {
-    const i64 row = first + threadIdx.x / LANES, start = min(row, rows - 1) * WIDTH;
+    const i64 row = first + threadIdx.x / LANES, start = start_of(row, rows);
     const Row x(xs + start), dy(dys + start), addend(ADDS ? addends + start : xs + start);
-    if (const i64 next = row + i64(gridDim.x) * ROWS; next < rows) {
-      prefetch_row(xs + next * WIDTH), prefetch_row(dys + next * WIDTH);
-      if (ADDS) prefetch_row(addends + next * WIDTH);
+    if (const i64 next = row + i64(gridDim.x) * ROWS; SUMS > 0 && next < rows) {
+      const i64 ahead = start_of(next, rows);
+      prefetch_row(xs + ahead), prefetch_row(dys + ahead);
+      if (ADDS) prefetch_row(addends + ahead);
     }
     const W mean = mean_of(x);
     W sums[CENTERED ? 3 : 2] = {};
@@ -134,7 +143,7 @@ KERNEL(THREADS, 512 / THREADS) norm_grad(const T* xs, const T* gain, const T* dy
         dx[j] = (dyi[j] * g[j] - level - unit * along) * scale + (ADDS ? extra[j] : 0);
         d_gain.add(i, j, dyi[j] * unit);
         d_bias.add(i, j, dyi[j]);
-        if (TOTALS) totals.add(i, j, dx[j]);
+        totals.add(i, j, dx[j]);
       }
       store(dxs + start + column(i), dx);
       search.see(dx);
@@ -143,7 +152,7 @@ KERNEL(THREADS, 512 / THREADS) norm_grad(const T* xs, const T* gain, const T* dy
   search.finish<THREADS>();
   d_gain.finish();
   d_bias.finish();
-  if (TOTALS) totals.finish();
+  totals.finish();
 }
 
 // A block of 32 by 32 threads sums 32 columns of the partials; blockIdx.y picks the result.

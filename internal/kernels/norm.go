@@ -30,7 +30,8 @@ func newNormShape(in *lir.Instr, adds bool) normShape {
 	width := x.Shape[len(x.Shape)-1]
 	pack := packSize(width, slices.Concat(in.In, in.Out[:1])...)
 	// With more than the gain's sums, whole packs of 16-bit elements would spill registers.
-	if n := in.Node; n.Op == ir.NormGrad && (n.Norm().Centered || n.TotalsRows()) && width <= WidestTotals {
+	sums := columnSums(in.Node)
+	if (sums == 3 || sums > 0 && in.Node.Norm().Centered) && width <= WidestTotals {
 		pack = min(pack, 4)
 	}
 	lanes := powerOfTwo(ir.CeilDiv(width/pack, normItems-1), powerOfTwo(width/pack, 1, warpThreads), normLanes)
@@ -41,9 +42,9 @@ func newNormShape(in *lir.Instr, adds bool) normShape {
 	if d := in.Node.Norm().ScaleFor; d != 0 {
 		format = d.String()
 	}
-	s.source = specialize(scaleFile+normFile, "using T = %v; using Format = %s; constexpr i64 WIDTH = %d; constexpr int V = %d, LANES = %d, ITEMS = %d;\n"+
-		"constexpr bool HELD = %t, CENTERED = %t, ADDS = %t, TOTALS = %t;\n#define GRADIENT %d",
-		x.DType, format, width, pack, lanes, items, items <= normItems, in.Node.Norm().Centered, adds, in.Node.TotalsRows(), flag(in.Node.Op == ir.NormGrad))
+	s.source = specialize(scaleFile+normFile, "using T = %v; using Format = %s; constexpr i64 WIDTH = %d; constexpr int V = %d, LANES = %d, ITEMS = %d, SUMS = %d;\n"+
+		"constexpr bool HELD = %t, CENTERED = %t, ADDS = %t;\n#define GRADIENT %d",
+		x.DType, format, width, pack, lanes, items, sums, items <= normItems, in.Node.Norm().Centered, adds, flag(in.Node.Op == ir.NormGrad))
 	return s
 }
 
@@ -64,25 +65,31 @@ func norm(in *lir.Instr, t Target) []Launch {
 
 func normGrad(in *lir.Instr, t Target) []Launch {
 	s, addend := newNormShape(in, in.Node.Epilogue().Has(ir.AddTensor)), in.In[len(in.In)-1]
-	blocks := min(s.blocks, int64(t.Multiprocessors)*normLanes/s.threads, maxPartials)
+	blocks, count := s.blocks, columnSums(in.Node)
+	if count > 0 {
+		blocks = min(blocks, int64(t.Multiprocessors)*normLanes/s.threads, maxPartials)
+	}
 	rows := s.source.launch("norm_grad", blocks, s.threads, append(addresses(in.In[:3]),
 		addend.Offset, in.Out[0].Offset, in.Scratch.Offset, s.rows, floatArg(in.Node.Norm().Eps), in.Out[len(in.Out)-1].Offset)...)
-	count := columnSums(in.Node)
+	if count == 0 {
+		return append(leastScale(in, t), rows)
+	}
 	sums := s.source.launch("sum_partials", ir.CeilDiv(s.width, warpThreads), warpThreads*warpThreads,
 		in.Scratch.Offset, in.Out[1].Offset, in.Out[2].Offset, in.Out[count].Offset, blocks)
 	sums.Grid[1] = uint32(count)
 	return append(leastScale(in, t), rows, sums)
 }
 
-// columnSums counts the results of a norm's gradient that are sums of rows. They follow the first.
+// columnSums is 0 for a norm that is no gradient.
 func columnSums(n *ir.Node) int64 {
-	if n.TotalsRows() {
-		return 3
+	if attrs, ok := n.Attrs.(ir.NormGradAttrs); ok {
+		return int64(attrs.ColumnSums())
 	}
-	return 2
+	return 0
 }
 
 // normGradWorkspace holds each block's share of those sums.
 func normGradWorkspace(n *ir.Node) int64 {
-	return columnSums(n) * n.Out[1].Bytes() * min(maxPartials, n.In[0].Elements()/n.Out[1].Elements())
+	width := n.In[1].Elements()
+	return columnSums(n) * width * ir.Wide(n.In[0].Type.DType).Size() * min(maxPartials, n.In[0].Elements()/width)
 }

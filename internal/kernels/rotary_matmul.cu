@@ -58,7 +58,5 @@ INLINE void finish_tile(Shared& shared, const Dense&, const Turns& out, const Ti
 KERNEL(THREADS, 1) __cluster_dims__(CLUSTER) rotary_matmul(i32 m, i32 columns, i32 seq, i32 turned, const f32* cosines, const f32* sines,
                                                            T* q, i32 q_width, T* k, i32 k_width, T* v, i32 v_width,
                                                            u32* claimed, u32 retiring, u32 yielding, const __grid_constant__ Factors factors) {
-  await_previous_kernel();
-  const Turns turns{seq, turned, cosines, sines, {{q, q_width}, {k, k_width}, {v, v_width}}};
-  run_matmul(Dense{factors, m, columns}, turns, claimed, {retiring, yielding});
+  run_matmul(Dense{factors, m, columns}, Turns{seq, turned, cosines, sines, {{q, q_width}, {k, k_width}, {v, v_width}}}, claimed, {retiring, yielding});
 }

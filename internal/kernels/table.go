@@ -37,7 +37,7 @@ var all = []Kernel{
 	},
 	{
 		Name: "plain_rotary_matmul", Ops: ops(ir.RotaryMatMul), Generate: rotaryMatMulPlain, Fallback: true,
-		Reads: []Access{Matrices, Matrices}, Price: Price{Class: Scalar, Efficiency: 0.05},
+		Reads: []Access{Matrices, Matrices}, Price: Price{Class: Scalar, Efficiency: 0.025},
 	},
 	{
 		Name: "thin_matmul_grad", Ops: ops(ir.ThinMatMulGrad), Generate: thinGrad, RunsOn: sinceAmpere, Refuses: thinGradRefuses,

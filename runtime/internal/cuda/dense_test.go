@@ -113,13 +113,18 @@ func traceLinearLoss(b *tracer, m, k, classes, padding int64, spread float64) {
 	}
 }
 
-func traceRotaryMatMul(b *tracer, d ir.DType, batch, seq, k, size int64, turned int, widths ...int) {
+// traceRotaryMatMul sums a product for each of the inner dimensions.
+func traceRotaryMatMul(b *tracer, d ir.DType, batch, seq int64, inner []int64, size int64, turned int, widths ...int) {
 	var n int64
 	for _, width := range widths {
 		n += int64(width)
 	}
+	var factors []*ir.Value
+	for _, k := range inner {
+		factors = append(factors, b.input(d, batch*seq, k), b.Flip(b.input(d, n, k)))
+	}
 	b.outputs(b.ApplyAll(ir.RotaryMatMul, ir.RotaryMatMulAttrs{Widths: widths, Turned: turned}, nil,
-		b.input(d, batch*seq, k), b.Flip(b.input(d, n, k)), b.input(ir.F32, seq, size/2), b.input(ir.F32, seq, size/2))...)
+		append(factors, b.input(ir.F32, seq, size/2), b.input(ir.F32, seq, size/2))...)...)
 }
 
 func denseExamples() []example {
@@ -132,6 +137,7 @@ func denseExamples() []example {
 			b.outputs(geluGrad(b, b.input(ir.F32, 130, 7), b.input(ir.F32, 7, 5), b.input(ir.F32, 130, 5))...)
 		}, "dense, odd"),
 		single(func(b *tracer) { traceLowRank(b, ir.BF16, 515, 200, 264, 16) }, "dense, low rank"),
+		single(func(b *tracer) { traceLowRank(b, ir.BF16, 70, 96, 72, 40) }, "dense, a rank of three slices"),
 		single(func(b *tracer) { traceLowRank(b, ir.BF16, 130, 128, 72, 136) }, "dense, a rank of several steps"),
 		single(func(b *tracer) {
 			x, identity := b.input(ir.BF16, 40, 24), &ir.Region{Results: []int{0}}
@@ -154,10 +160,10 @@ func denseExamples() []example {
 		single(func(b *tracer) { traceLinearLoss(b, 9, 8, 16, 0, math.NaN()) }, "dense, a loss of NaN"),
 		single(func(b *tracer) { traceLinearLoss(b, 33, 7, 61, 2, 1) }, "dense, a loss of odd sizes"),
 		single(func(b *tracer) {
-			traceRotaryMatMul(b, ir.BF16, 3, 111, 72, 64, 2, 448, 64, 72)
-			traceRotaryMatMul(b, ir.F16, 2, 65, 136, 128, 1, 384)
-			traceRotaryMatMul(b, ir.BF16, 1, 1, 8, 256, 1, 256, 8)
-			traceRotaryMatMul(b, ir.BF16, 2, 9, 16, 24, 2, 48, 24, 5)
+			traceRotaryMatMul(b, ir.BF16, 3, 111, []int64{72}, 64, 2, 448, 64, 72)
+			traceRotaryMatMul(b, ir.F16, 2, 65, []int64{136, 16}, 128, 1, 384)
+			traceRotaryMatMul(b, ir.BF16, 1, 1, []int64{8}, 256, 1, 256, 8)
+			traceRotaryMatMul(b, ir.BF16, 2, 9, []int64{16, 3}, 24, 2, 48, 24, 5)
 		}, "dense, rotary"),
 		single(func(b *tracer) { traceExtremeDense(b, 1e17) }, "dense, huge and NaN"),
 		single(func(b *tracer) { traceExtremeDense(b, 1e-17) }, "dense, tiny and NaN"),

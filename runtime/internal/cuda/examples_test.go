@@ -97,6 +97,7 @@ func traceNorm(b *tracer, d ir.DType, rows, width int64, centered bool) {
 	}
 	grad := ir.NormGradAttrs{NormAttrs: attrs, Epilogue: ir.Epilogue{ir.AddTensor}, Totals: centered}
 	b.outputs(b.ApplyAll(ir.NormGrad, grad, nil, x, gain, b.input(d, rows, width), b.op(ir.Neg, x))...)
+	b.outputs(b.Apply(ir.NormGrad, ir.NormGradAttrs{NormAttrs: attrs, Frozen: true}, x, gain, b.input(d, rows, width)))
 }
 
 func normExamples() (all []example) {

@@ -73,7 +73,7 @@ func TestKernelsCompile(t *testing.T) {
 			return err
 		})
 		if _, entry, _ := strings.Cut(l.Source.String(), " "+l.Entry+"("); l.Awaits {
-			assert.Regexp(t, `^[^{]*\{\s*await_previous_kernel`, entry, l.Entry)
+			assert.Regexp(t, `^[^{]*\{\s*(await_previous_kernel|run_matmul)`, entry, l.Entry)
 		}
 	}
 	require.NoError(t, tasks.Wait())

@@ -68,25 +68,29 @@ func columnParts(whole tensor, count int) []tensor {
 	return parts
 }
 
-func fusedMatMul(l *launch) kernel {
-	attrs, x, w := l.Attrs.(ir.FusedMatMulAttrs), l.in[0], l.in[1]
-	whole := newTensor(x.dtype, []int64{x.shape[0], w.shape[1]})
-	// Each product adds to those before it, and only the last is rounded.
+// sumOfProducts adds the product of each pair of factors to those before it, and rounds only the last.
+func sumOfProducts(factors []tensor, whole tensor) kernel {
 	var products []kernel
 	var before []tensor
-	for i := 0; i < attrs.Factors(); i += 2 {
+	for i := 0; i < len(factors); i += 2 {
 		n, sum := &ir.Node{Op: ir.MatMul}, whole
 		if before != nil {
 			n.Attrs = ir.MatMulAttrs{Epilogue: ir.Epilogue{ir.AddTensor}}
 		}
-		if i+2 < attrs.Factors() {
-			sum = newTensor(ir.Wide(x.dtype), whole.shape)
+		if i+2 < len(factors) {
+			sum = newTensor(ir.Wide(whole.dtype), whole.shape)
 		}
 		n.In = make([]*ir.Value, 2+len(before))
-		products = append(products, byPrecision(matMul[float32], matMul[float64])(&launch{Node: n, in: slices.Concat(l.in[i:i+2], before), out: []tensor{sum}}))
+		products = append(products, byPrecision(matMul[float32], matMul[float64])(&launch{Node: n, in: slices.Concat(factors[i:i+2], before), out: []tensor{sum}}))
 		before = []tensor{sum}
 	}
-	product := inTurn(products...)
+	return inTurn(products...)
+}
+
+func fusedMatMul(l *launch) kernel {
+	attrs, x, w := l.Attrs.(ir.FusedMatMulAttrs), l.in[0], l.in[1]
+	whole := newTensor(x.dtype, []int64{x.shape[0], w.shape[1]})
+	product := sumOfProducts(l.in[:attrs.Factors()], whole)
 	in := columnParts(whole, attrs.Parts)
 	in = append(in, stretchedTo(in[0].shape, l.in[attrs.Factors():])...)
 	if !attrs.Totals {
@@ -115,15 +119,16 @@ func logitLoss(l *launch, w *workspace) {
 
 func rotaryMatMul(l *launch) kernel {
 	whole := newTensor(l.in[0].dtype, []int64{l.in[0].shape[0], l.in[1].shape[1]})
-	steps := []kernel{product(l.in[0], l.in[1], whole)}
-	seq, size, start := l.in[2].shape[0], 2*l.in[2].shape[1], int64(0)
+	factors, angles := l.in[:len(l.in)-2], l.in[len(l.in)-2:]
+	steps := []kernel{sumOfProducts(factors, whole)}
+	seq, size, start := angles[0].shape[0], 2*angles[0].shape[1], int64(0)
 	for i, out := range l.out {
 		columns := tensor{whole.data[start*whole.dtype.Size():], whole.dtype, out.shape, whole.strides, out.elements}
 		steps, start = append(steps, mapRegion(&ir.Region{Results: []int{0}}, []tensor{columns}, []tensor{out})), start+out.shape[1]
 		if i < l.Attrs.(ir.RotaryMatMulAttrs).Turned {
 			out.shape = []int64{out.shape[0] / seq, seq, out.shape[1] / size, size}
 			out.strides = ir.DenseStrides(out.shape)
-			steps = append(steps, plain(rotary)(&launch{Node: &ir.Node{Attrs: ir.RotaryAttrs{}}, in: []tensor{out, l.in[2], l.in[3]}, out: []tensor{out}}))
+			steps = append(steps, plain(rotary)(&launch{Node: &ir.Node{Attrs: ir.RotaryAttrs{}}, in: append([]tensor{out}, angles...), out: []tensor{out}}))
 		}
 	}
 	return inTurn(steps...)

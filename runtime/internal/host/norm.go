@@ -58,10 +58,8 @@ func normGrad(l *launch, w *workspace) {
 		}
 		writeRow(l.out[0], i, row)
 	}
-	writeRow(l.out[1], 0, dGain)
-	writeRow(l.out[2], 0, dBias)
-	if l.TotalsRows() {
-		writeRow(l.out[3], 0, totals)
+	for i, sum := range [][]float64{dGain, dBias, totals}[:l.Attrs.(ir.NormGradAttrs).ColumnSums()] {
+		writeRow(l.out[1+i], 0, sum)
 	}
 	scaleOfNorm(l, w)
 }

@@ -79,19 +79,21 @@ func lowRankCase() Case {
 }
 
 func rotaryMatMulCase() Case {
-	const seq, m, k, half, rest = 3, 6, 8, 8, 8
+	const seq, m, k, rank, half, rest = 3, 6, 8, 8, 8, 8
 	return Case{Name: "rotary_matmul", DTypes: floats,
-		operands: []operand{data(m, k).noGrad(), data(k, 4*half+rest).noGrad(), data(seq, half).wide().noGrad(), data(seq, half).wide().noGrad()},
+		operands: []operand{data(m, k).noGrad(), data(k, 4*half+rest).noGrad(), data(m, rank).noGrad(), data(rank, 4*half+rest).noGrad(),
+			data(seq, half).wide().noGrad(), data(seq, half).wide().noGrad()},
 		build: func(b *tracer, x []*ir.Value) []*ir.Value {
 			return b.ApplyAll(ir.RotaryMatMul, ir.RotaryMatMulAttrs{Widths: []int{4 * half, rest}, Turned: 1}, nil, x...)
 		},
 		want: func(e env) []tensor {
 			whole := tabulate(e.setup.DType, []int64{m, 4*half + rest}, func(i []int64) float64 {
-				return sum(k, func(j int64) float64 { return e.x[0].at(i[0], j) * e.x[1].at(j, i[1]) })
+				return sum(k, func(j int64) float64 { return e.x[0].at(i[0], j) * e.x[1].at(j, i[1]) }) +
+					sum(rank, func(j int64) float64 { return e.x[2].at(i[0], j) * e.x[3].at(j, i[1]) })
 			})
 			return []tensor{
 				tabulate(e.setup.DType, []int64{m, 4 * half}, func(i []int64) float64 {
-					cos, sin := e.x[2].at(i[0]%seq, i[1]%half), e.x[3].at(i[0]%seq, i[1]%half)
+					cos, sin := e.x[4].at(i[0]%seq, i[1]%half), e.x[5].at(i[0]%seq, i[1]%half)
 					if i[1]/half%2 == 0 {
 						return whole.at(i...)*cos - whole.at(i[0], i[1]+half)*sin
 					}
