@@ -77,6 +77,18 @@ struct Query : Place {
 // A warp skips a pair only if none of its threads sees it.
 INLINE bool warp_skips(bool seen) { return SEGMENTED && !LISTED && !__any_sync(WHOLE_WARP, seen); }
 
+template <class Visit> INLINE void each_key(const Problem& p, const Query& me, const T* ks, const T* vs, Visit visit) {
+#pragma unroll 2
+  for (int step = 0, steps = me.steps(); step < steps; step++) {
+    const bool seen = me.sees(p, step);
+    if (warp_skips(seen)) continue;
+    const i64 key = me.visited(step);
+    const Key k(ks + p.key_at(p.k_pitch, me.batch, key), me.kv_head);
+    const Value v(vs + p.key_at(p.v_pitch, me.batch, key), me.kv_head);
+    visit(seen, key, k, v);
+  }
+}
+
 #if !GRADIENT
 
 KERNEL(THREADS) attention(const T* qs, const T* ks, const T* vs, const W* sinks, T* outs, W* log_sum_exp, Problem p) {
@@ -87,22 +99,16 @@ KERNEL(THREADS) attention(const T* qs, const T* ks, const T* vs, const W* sinks,
     Value out;
     // The sink is a first key without a value. One of ir.EmptyLogSumExp takes no weight, unless the query sees no key.
     W top = sinks ? sinks[me.head] : W(-1e30), sum = 1;
-#pragma unroll 2
-    for (int step = 0, steps = me.steps(); step < steps; step++) {
-      const bool seen = me.sees(p, step);
-      if (warp_skips(seen)) continue;
-      const i64 key = me.visited(step);
-      const Key k(ks + p.key_at(p.k_pitch, me.batch, key), me.kv_head);
-      const Value v(vs + p.key_at(p.v_pitch, me.batch, key), me.kv_head);
+    each_key(p, me, ks, vs, [&](bool seen, i64 key, const Key& k, const Value& v) {
       const W score = p.biased(p.score(q.dot(k)), me.batch, me.head, me.position, key);
-      if (!seen) continue;
+      if (!seen) return;
       if (score > top) {
         const W shrink = exp(top - score);
         out.scale(shrink), sum *= shrink, top = score;
       }
       const W weight = exp(score - top);
       out.add(weight, v), sum += weight;
-    }
+    });
     if (!me.live) return;
     out.scale(1 / sum);
     out.save(outs + me.token, me.head);
@@ -122,17 +128,11 @@ KERNEL(THREADS) query_grad(const T* qs, const T* ks, const T* vs, const T* outs,
     const Value d_out(d_outs + me.token, me.head);
     const W delta = d_out.dot(Value(outs + me.token, me.head)), level = log_sum_exp[me.statistic];
     Key dq;
-#pragma unroll 2
-    for (int step = 0, steps = me.steps(); step < steps; step++) {
-      const bool seen = me.sees(p, step);
-      if (warp_skips(seen)) continue;
-      const i64 key = me.visited(step);
-      const Key k(ks + p.key_at(p.k_pitch, me.batch, key), me.kv_head);
-      const Value v(vs + p.key_at(p.v_pitch, me.batch, key), me.kv_head);
+    each_key(p, me, ks, vs, [&](bool seen, i64 key, const Key& k, const Value& v) {
       const W score = p.score(q.dot(k)), d_weight = d_out.dot(v);
       const W weight = exp(p.biased(score, me.batch, me.head, me.position, key) - level);
       if (seen) dq.add(weight * (d_weight - delta) * p.cap_slope(score), k);
-    }
+    });
     if (!me.live) return;
     dq.scale(p.scale);
     dq.save(dqs + p.query_at(p.dq_pitch, me.batch, me.position), me.head);
