@@ -27,6 +27,9 @@ const denseYielded = 0.25
 // squareStripe is the clusters in a stripe of tiles, if a wave is to cover about a square.
 const squareStripe = 8
 
+// narrowTiles is the widest product whose tiles go row by row. A wave then spans it, and reads its rows of x only once.
+const narrowTiles = 12
+
 // A denseProduct is a fused matmul. n counts the columns of one part.
 type denseProduct struct {
 	*lir.Instr
@@ -126,11 +129,16 @@ func denseLoop(file, entry, head string, stripe int64, factors []lir.Operand, ar
 			ends[i/2] = steps
 		}
 	}
+	down, across := ir.CeilDiv(factors[0].Shape[0], DenseCluster*LoopTileRows), ir.CeilDiv(factors[1].Shape[1], LoopTileColumns)
+	striped := down * across
+	if across <= narrowTiles {
+		stripe, striped = 1, 0
+	}
 	filled := (factors[len(factors)-1].Shape[0]-1)%LoopStep/LoopSlice + 1
 	head += fmt.Sprintf("constexpr int PAIRS = %d, MAX_PAIRS = %d, FILLED_SLICES = %d, STRIPE = %d;\n"+
 		"constexpr bool GATHERED = false, A_BY_ROWS = %t, B_BY_COLUMNS = %t;\n",
 		len(factors)/2, ir.MaxPairs, filled, stripe, layoutOf(factors[0]).Column == 1, layoutOf(factors[1]).Column != 1)
-	return loop{file: denseProblemFile + file, entry: entry, head: head, cluster: DenseCluster, yielded: denseYielded,
+	return loop{file: denseProblemFile + file, entry: entry, head: head, cluster: DenseCluster, yielded: denseYielded, striped: striped,
 		arguments: arguments, beforeFactors: ends, factors: maps}
 }
 

@@ -35,7 +35,9 @@ type loop struct {
 	file, entry, head string
 	cluster           int64 // blocks
 	// yielded is the share of the multiprocessors that are offered to collectives now and then, which costs each a few percent.
-	yielded   float64
+	yielded float64
+	// striped counts the clusters' tiles, if they are all alike and go down stripes.
+	striped   int64
 	arguments []int64 // those before the counter
 	// The last parameter is a struct of these two.
 	beforeFactors []int64
@@ -54,6 +56,9 @@ func (k loop) launches(in *lir.Instr, t Target) []Launch {
 	var retiring int64
 	if t.Communicates {
 		retiring = int64(k.yielded*in.Node.Flops()/(shiftSteps*stepFlops)) / k.cluster
+	} else if k.striped > 0 {
+		// Equal waves are no more in number. For round sizes each covers a square of tiles, and so reads the least from memory.
+		atOnce = ir.CeilDiv(k.striped, ir.CeilDiv(k.striped, atOnce))
 	}
 	l := k.source().launch(k.entry, (atOnce+retiring)*k.cluster, loopThreads,
 		slices.Concat(k.arguments, []int64{in.Scratch.Offset, retiring, int64(k.yielded * float64(atOnce))}, k.beforeFactors)...)

@@ -12,10 +12,6 @@ constexpr W SHARE = W(1) / WIDTH;
 
 INLINE i64 column(int item) { return (i64(item) * LANES + threadIdx.x % LANES) * V; }
 
-// Rows are taken from the last to the first. The product before a norm leaves its last rows in the L2 cache, and the one
-// after it asks first for those that the norm wrote last.
-INLINE i64 start_of(i64 turn, i64 rows) { return max(rows - 1 - turn, i64(0)) * WIDTH; }
-
 #define EACH_ITEM(i) \
   _Pragma("unroll KEPT") for (int i = 0; i < ITEMS; i++) if (i < WIDTH / (LANES * V) || column(i) < WIDTH)
 
@@ -45,7 +41,7 @@ INLINE W mean_of(const Row& x) {
 KERNEL(THREADS) norm_rows(const T* xs, const T* gain, const T* bias, T* ys, i64 rows, f64 eps, f32* y_scale) {
   await_previous_kernel();
   ScaleSearch<Format> search(y_scale);
-  const i64 row = thread_index<i64>() / LANES, start = start_of(row, rows);
+  const i64 row = thread_index<i64>() / LANES, start = min(row, rows - 1) * WIDTH;
   const Row x(xs + start);
   const W mean = mean_of(x);
   W squares[] = {0};
@@ -113,12 +109,11 @@ KERNEL(THREADS, (SUMS > 0 ? 512 : 1024) / THREADS) norm_grad(const T* xs, const 
   ColumnSums<1> d_bias(partials);
   ColumnSums<2> totals(partials);
   for (i64 first = i64(blockIdx.x) * ROWS; first < rows; first += i64(gridDim.x) * ROWS) {
-    const i64 row = first + threadIdx.x / LANES, start = start_of(row, rows);
+    const i64 row = first + threadIdx.x / LANES, start = min(row, rows - 1) * WIDTH;
     const Row x(xs + start), dy(dys + start), addend(ADDS ? addends + start : xs + start);
     if (const i64 next = row + i64(gridDim.x) * ROWS; SUMS > 0 && next < rows) {
-      const i64 ahead = start_of(next, rows);
-      prefetch_row(xs + ahead), prefetch_row(dys + ahead);
-      if (ADDS) prefetch_row(addends + ahead);
+      prefetch_row(xs + next * WIDTH), prefetch_row(dys + next * WIDTH);
+      if (ADDS) prefetch_row(addends + next * WIDTH);
     }
     const W mean = mean_of(x);
     W sums[CENTERED ? 3 : 2] = {};
