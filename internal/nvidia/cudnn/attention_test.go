@@ -72,9 +72,12 @@ func TestAttentionMatchesReference(t *testing.T) {
 			require.NoError(t, err)
 			defer func() { assert.NoError(t, backward.Close()) }()
 
-			// The second round shows that plans keep no addresses.
+			// The later rounds show that plans keep no addresses.
 			checkPasses(t, gpu, a, forward, backward, 1, func(enqueue func() error) { require.NoError(t, enqueue()) })
-			checkPasses(t, gpu, a, forward, backward, 2, gpu.Replay)
+			for candidate := range forward.Candidates() {
+				require.NoError(t, forward.Select(candidate))
+				checkPasses(t, gpu, a, forward, backward, 2, gpu.Replay)
+			}
 		})
 	}
 }

@@ -19,36 +19,46 @@ const (
 type Plan struct {
 	handle      *Handle
 	graph       graph
-	execution   descriptor
-	scratchSize int64
+	executions  []descriptor
+	selected    int
+	scratchSize int64 // enough for any of them
 }
 
-// NewForward compiles the forward pass with the first engine that needs at
-// most scratchLimit bytes. It can take seconds.
+// NewForward compiles the forward pass with the first engines that need at
+// most scratchLimit bytes, and selects the very first. It can take seconds.
 func (h *Handle) NewForward(a Attention, scratchLimit int64) (*Plan, error) {
-	plan, err := h.newPlan(a.check, a.forward, scratchLimit)
+	plan, err := h.newPlan(a.check, a.forward, a.forwardCandidates(), scratchLimit)
 	if err != nil {
 		return nil, fmt.Errorf("plan forward attention %+v: %w", a, err)
 	}
 	return plan, nil
 }
 
+// forwardCandidates is how many engines are worth timing. For plain attention with small heads, cuDNN 9.14 has two
+// kernels on Hopper, and ranks the slower first for short sequences. Elsewhere its second choice is far slower.
+func (a Attention) forwardCandidates() int {
+	if a.HeadSize <= 64 && max(a.Keys, a.KeyRoom) <= a.Seq && a.Tokens == 0 && a.Window == 0 && a.SoftCap == 0 && a.BiasBatch == 0 {
+		return 2
+	}
+	return 1
+}
+
 // NewBackward is NewForward for the backward pass.
 func (h *Handle) NewBackward(a Attention, scratchLimit int64) (*Plan, error) {
-	plan, err := h.newPlan(a.check, a.backward, scratchLimit)
+	plan, err := h.newPlan(a.check, a.backward, 1, scratchLimit)
 	if err != nil {
 		return nil, fmt.Errorf("plan backward attention %+v: %w", a, err)
 	}
 	return plan, nil
 }
 
-func (h *Handle) newPlan(supported func(version int) error, build func(*graph), scratchLimit int64) (*Plan, error) {
+func (h *Handle) newPlan(supported func(version int) error, build func(*graph), candidates int, scratchLimit int64) (*Plan, error) {
 	if err := supported(h.version); err != nil {
 		return nil, err
 	}
 	p := &Plan{handle: h, graph: graph{version: h.version}}
 	build(&p.graph)
-	if err := p.compile(scratchLimit); err != nil {
+	if err := p.compile(candidates, scratchLimit); err != nil {
 		return nil, errors.Join(err, p.Close())
 	}
 	if err := p.uploadTable(); err != nil {
@@ -73,18 +83,21 @@ func (p *Plan) uploadTable() (err error) {
 	return errors.Join(stream.CopyToDevice(g.tableAddress, data), stream.Synchronize(), stream.Destroy())
 }
 
-func (p *Plan) compile(scratchLimit int64) error {
+func (p *Plan) compile(candidates int, scratchLimit int64) error {
 	configs, err := p.rankEngines()
 	if err != nil {
 		return err
 	}
 	reason := errors.New("none is offered")
 	for _, config := range configs {
-		if reason = p.useEngine(config, scratchLimit); reason == nil {
-			return nil
+		if len(p.executions) < candidates {
+			reason = p.addEngine(config, scratchLimit)
 		}
 	}
-	return fmt.Errorf("%w: no engine fits: %w", ErrUnsupported, reason)
+	if len(p.executions) == 0 {
+		return fmt.Errorf("%w: no engine fits: %w", ErrUnsupported, reason)
+	}
+	return nil
 }
 
 func (p *Plan) rankEngines() ([]descriptor, error) {
@@ -102,7 +115,7 @@ func (p *Plan) rankEngines() ([]descriptor, error) {
 	return query(heuristics, attrHeuristicsResults, valueDescriptor, configs)
 }
 
-func (p *Plan) useEngine(config descriptor, scratchLimit int64) error {
+func (p *Plan) addEngine(config descriptor, scratchLimit int64) error {
 	execution, err := p.graph.arena.describe(kindExecutionPlan,
 		attr(attrPlanHandle, valueHandle, p.handle.raw), link(attrPlanEngineConfig, config))
 	if err != nil {
@@ -117,7 +130,19 @@ func (p *Plan) useEngine(config descriptor, scratchLimit int64) error {
 	if size > scratchLimit {
 		return fmt.Errorf("%d bytes of scratch exceed the limit of %d", size, scratchLimit)
 	}
-	p.execution, p.scratchSize = execution, size
+	p.executions, p.scratchSize = append(p.executions, execution), max(p.scratchSize, size)
+	return nil
+}
+
+// Candidates returns how many engines the plan holds.
+func (p *Plan) Candidates() int { return len(p.executions) }
+
+// Select makes Run use the given candidate. Candidates may differ in rounding.
+func (p *Plan) Select(candidate int) error {
+	if candidate < 0 || candidate >= len(p.executions) {
+		return fmt.Errorf("attention plan has no candidate %d among its %d", candidate, len(p.executions))
+	}
+	p.selected = candidate
 	return nil
 }
 
@@ -127,7 +152,7 @@ func (p *Plan) ScratchSize() int64 { return p.scratchSize }
 // Run enqueues the pass, and may be captured. scratch is aligned to 256 bytes;
 // what it holds does not matter, before or after.
 func (p *Plan) Run(stream driver.Stream, tensors Tensors, scratch uintptr) (err error) {
-	if p.execution == 0 {
+	if p.executions == nil {
 		return errors.New("attention plan is closed")
 	}
 	g := &p.graph
@@ -154,13 +179,13 @@ func (p *Plan) Run(stream driver.Stream, tensors Tensors, scratch uintptr) (err 
 	}
 	// cuDNN reads the scalars that the locators hold through bare addresses.
 	defer runtime.KeepAlive(p)
-	return check("cudnnBackendExecute", backendExecute(p.handle.raw, p.execution, pack))
+	return check("cudnnBackendExecute", backendExecute(p.handle.raw, p.executions[p.selected], pack))
 }
 
 // Close releases the plan. Its kernels go with it, so wait for its work and
 // destroy the graphs that captured it first.
 func (p *Plan) Close() error {
-	p.execution = 0
+	p.executions = nil
 	err := p.graph.arena.destroy()
 	if address := p.graph.tableAddress; address != 0 {
 		p.graph.tableAddress = 0

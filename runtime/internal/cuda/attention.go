@@ -17,7 +17,7 @@ type attentionPass struct {
 	scratchBytes int64
 }
 
-func (b *binder) bindAttention(in *lir.Instr) (action, error) {
+func (b *binder) bindAttention(unlocated, in *lir.Instr) (action, error) {
 	pass, tensors, scratch := passOf(in, b.target.Rank), attentionTensors(in), in.Scratch.Offset
 	attrs := in.Node.Attrs.(ir.AttentionAttrs)
 	var before, after []kernels.Launch
@@ -40,7 +40,7 @@ func (b *binder) bindAttention(in *lir.Instr) (action, error) {
 		after = append(after, kernels.AddSinks(in))
 	}
 
-	plan, err := b.attentionPlans.get(pass, func() (*cudnn.Plan, error) { return b.planAttention(pass) })
+	plan, err := b.attentionPlans.get(pass, func() (*cudnn.Plan, error) { return b.planAttention(pass, unlocated) })
 	if errors.Is(err, cudnn.ErrUnsupported) {
 		return b.bindRefused(in, err)
 	} else if err != nil {
@@ -51,7 +51,11 @@ func (b *binder) bindAttention(in *lir.Instr) (action, error) {
 		return nil, err
 	}
 	finish, err := b.compiler.bind(after...)
-	return prepare.then(func(s driver.Stream) error { return plan.Run(s, tensors, uintptr(scratch)) }).then(finish), err
+	return prepare.then(runAttention(plan, tensors, scratch)).then(finish), err
+}
+
+func runAttention(plan *cudnn.Plan, tensors cudnn.Tensors, scratch int64) action {
+	return func(s driver.Stream) error { return plan.Run(s, tensors, uintptr(scratch)) }
 }
 
 func passOf(in *lir.Instr, rank int) attentionPass {
@@ -110,7 +114,7 @@ func attentionTensors(in *lir.Instr) (t cudnn.Tensors) {
 }
 
 // planAttention gives each plan a handle of its own, so that they can be built side by side.
-func (b *binder) planAttention(pass attentionPass) (plan *cudnn.Plan, err error) {
+func (b *binder) planAttention(pass attentionPass, example *lir.Instr) (plan *cudnn.Plan, err error) {
 	err = b.do(func() error {
 		handle, err := cudnn.NewHandle()
 		if err != nil {
@@ -121,10 +125,11 @@ func (b *binder) planAttention(pass attentionPass) (plan *cudnn.Plan, err error)
 		if pass.backward {
 			build = handle.NewBackward
 		}
-		if plan, err = build(pass.Attention, pass.scratchBytes); err == nil {
-			b.owned.add(plan.Close)
+		if plan, err = build(pass.Attention, pass.scratchBytes); err != nil {
+			return err
 		}
-		return err
+		b.owned.add(plan.Close)
+		return b.tuneAttention(plan, example)
 	})
 	return plan, err
 }

@@ -26,6 +26,7 @@ type binder struct {
 	attentionPlans memo[attentionPass, *cudnn.Plan]
 	products       []product
 	publishers     map[*action]action // by the slot whose action each follows
+	timing         sync.Mutex         // held while candidates are timed
 	substituted    sync.Map           // the kernels for which another stands in
 }
 
@@ -96,7 +97,7 @@ func (b *binder) bindLaunch(block int, in, located *lir.Instr, afterLaunch bool,
 	case kernels.CuBLASLt:
 		b.products = append(b.products, product{block, in, located, slot})
 	case kernels.CuDNN:
-		b.later(in, slot, func() (action, error) { return b.bindAttention(located) })
+		b.later(in, slot, func() (action, error) { return b.bindAttention(in, located) })
 	default:
 		launches := kernel.Launches(located, b.target)
 		// A kernel starts early only behind another of its stream: one that sat waiting for a collective

@@ -9,7 +9,9 @@ import (
 	"time"
 
 	"github.com/lockstep-ml/lockstep/internal/kernels"
+	"github.com/lockstep-ml/lockstep/internal/lir"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/cublas"
+	"github.com/lockstep-ml/lockstep/internal/nvidia/cudnn"
 	"github.com/lockstep-ml/lockstep/internal/nvidia/driver"
 )
 
@@ -30,12 +32,13 @@ const (
 // works in the arena, which holds nothing yet, and only reads the states that are lent.
 func (b *binder) tune(plans []*productPlan) error {
 	plans = slices.DeleteFunc(plans, func(p *productPlan) bool {
-		return p.Plan == nil || p.Candidates() == 1 || p.example.Node.Flops() < tuneLeastFlops ||
-			b.memory.loans.Has(p.example.Out[0].Offset)
+		return p.Plan == nil || !b.canTune(p, p.example)
 	})
-	if len(plans) == 0 || b.options.ShareGPU { // others' work would drown the timings
+	if len(plans) == 0 {
 		return nil
 	}
+	b.timing.Lock()
+	defer b.timing.Unlock()
 	slices.SortStableFunc(plans, func(p, q *productPlan) int { return cmp.Compare(q.stepFlops, p.stepFlops) })
 	clock, err := b.owned.newEvents(2, driver.NewTimingEvent)
 	if err != nil {
@@ -56,10 +59,15 @@ func (b *binder) tune(plans []*productPlan) error {
 	return nil
 }
 
+func (b *binder) canTune(plan choice, example *lir.Instr) bool {
+	isLent := func(o lir.Operand) bool { return b.memory.loans.Has(o.Offset) }
+	return plan.Candidates() > 1 && example.Node.Flops() >= tuneLeastFlops && !slices.ContainsFunc(example.Out, isLent) &&
+		!b.options.ShareGPU // others' work would drown the timings
+}
+
 // rehearse fills a product's operands with noise, and returns a batch of runs on them.
 func (b *binder) rehearse(p *productPlan) (action, error) {
-	notCallers := memory{arena: b.memory.arena, loans: b.memory.loans, lent: b.memory.lent}
-	in := notCallers.locate(p.example)
+	in := b.inArena(p.example)
 	var noise []kernels.Launch
 	for i, factor := range in.In[:2] {
 		if !b.memory.loans.Has(p.example.In[i].Offset) {
@@ -70,17 +78,48 @@ func (b *binder) rehearse(p *productPlan) (action, error) {
 	if err != nil {
 		return nil, err
 	}
-	run, runs := p.action(in), min(1+int(tuneBatchFlops/in.Node.Flops()), tuneMostRuns)
+	return batchOf(p.action(in), in), fill(b.setup)
+}
+
+// inArena locates an instruction as if the caller had given no memory of its own.
+func (b *binder) inArena(in *lir.Instr) *lir.Instr {
+	notCallers := memory{arena: b.memory.arena, loans: b.memory.loans, lent: b.memory.lent}
+	return notCallers.locate(in)
+}
+
+func batchOf(run action, in *lir.Instr) action {
+	runs := min(1+int(tuneBatchFlops/in.Node.Flops()), tuneMostRuns)
 	return func(s driver.Stream) (err error) {
 		for i := 0; i < runs && err == nil; i++ {
 			err = run(s)
 		}
 		return err
-	}, fill(b.setup)
+	}
+}
+
+// tuneAttention times a plan's engines on whatever the arena holds.
+func (b *binder) tuneAttention(plan *cudnn.Plan, example *lir.Instr) error {
+	if !b.canTune(plan, example) {
+		return nil
+	}
+	b.timing.Lock()
+	defer b.timing.Unlock()
+	clock, err := b.owned.newEvents(2, driver.NewTimingEvent)
+	if err != nil {
+		return err
+	}
+	in := b.inArena(example)
+	return b.chooseAlgorithm(plan, batchOf(runAttention(plan, attentionTensors(in), in.Scratch.Offset), in), clock, tuneBudget/10)
+}
+
+// A choice is a library's plan that holds several algorithms.
+type choice interface {
+	Candidates() int
+	Select(candidate int) error
 }
 
 // chooseAlgorithm takes the candidates in turn, so that a drifting clock favours none.
-func (b *binder) chooseAlgorithm(p *productPlan, run action, clock []driver.Event, share time.Duration) error {
+func (b *binder) chooseAlgorithm(p choice, run action, clock []driver.Event, share time.Duration) error {
 	least := slices.Repeat([]float64{math.Inf(1)}, p.Candidates())
 	deadline := time.Now().Add(share)
 	for round := 0; round < tuneLeastRounds || round < tuneMostRounds && time.Now().Before(deadline); round++ {
@@ -91,7 +130,7 @@ func (b *binder) chooseAlgorithm(p *productPlan, run action, clock []driver.Even
 			elapsed, err := b.measure(run, clock[0], clock[1])
 			if err == nil {
 				least[candidate] = min(least[candidate], elapsed.Seconds())
-			} else if !errors.Is(err, cublas.ErrUnsupported) {
+			} else if !errors.Is(err, cublas.ErrUnsupported) && !errors.Is(err, cudnn.ErrUnsupported) {
 				return err
 			}
 		}
