@@ -19,7 +19,11 @@ struct Dense {
   const Factors& factors;
   i32 m, columns; // columns counts those of one part
 
-  INLINE Depth depth_of(i32 step) const {
+  // Every other wave along a stripe goes through k backwards, so it starts on the part of a that is still in the L2 cache.
+  // The last step, which may be short, stays last.
+  INLINE Depth depth_of(const Tile& tile, i32 step) const {
+    constexpr int WAVE_TILES = 64, WAVE_COLUMNS = WAVE_TILES / STRIPE * TILE_COLUMNS;
+    if (tile.column / WAVE_COLUMNS % 2 && step < tile.steps() - 1) step = tile.steps() - 2 - step;
     Depth at = {0, step * STEP};
     UNROLLED(i, PAIRS - 1) {
       if (step >= i32(factors.ends[i])) at = {i + 1, (step - i32(factors.ends[i])) * STEP};
@@ -39,14 +43,14 @@ struct Dense {
 
   INLINE Corner a_corner(const Tile& tile, i32 step, int panel) const {
     const i32 row = tile.row + panel * PANEL_LINES;
-    const auto [pair, k] = depth_of(step);
+    const auto [pair, k] = depth_of(tile, step);
     const TensorMap& a = factors.pairs[pair].a;
     return A_ALONG_K ? Corner{a, k, row, 0} : Corner{a, row, k, 0};
   }
 
   INLINE Corner b_corner(const Tile& tile, i32 step, int panel) const {
     const i32 column = panel_column(tile, panel, columns);
-    const auto [pair, k] = depth_of(step);
+    const auto [pair, k] = depth_of(tile, step);
     const TensorMap& b = factors.pairs[pair].b;
     return B_ALONG_K ? Corner{b, k, column, 0} : Corner{b, column, k, 0};
   }
