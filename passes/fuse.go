@@ -34,6 +34,7 @@ func fuse(g *ir.Graph, _ *Config) {
 	joinSquares(g)
 	fuseElementwise(g)
 	absorbFolds(g)
+	markFrozenNorms(g)
 }
 
 // skipLabels has elementwise nodes, which read no layout, look through mere renamings.

@@ -4,6 +4,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-ml/lockstep/internal/ir"
 )
 
 func TestFuse(t *testing.T) {
@@ -32,5 +34,21 @@ func TestANormsGradientSumsItsRowsForTheBiasBeforeIt(t *testing.T) {
 	for fold, want := range map[string]string{"dims=0": "norm_grad", "dims=1": "norm_grad fold", "op=max dims=0": "norm_grad fold"} {
 		g := parse(t, gradient+"%sum = fold %dx "+fold+" dtype=f32\noutput %sum name=\"sum\"").apply("fuse")
 		require.Equal(t, want, g.ops(), fold)
+	}
+}
+
+func TestANormsGradientSumsOnlyTheColumnsThatAreRead(t *testing.T) {
+	const gradient = `
+		%x: bf16[64, 128] = input name="x"
+		%gain: bf16[128] = input name="gain"
+		%dx, %dGain, %dBias = norm_grad %x %gain %x eps=1e-05 centered
+		output %dx name="dx"
+	`
+	for more, sums := range map[string]int{
+		"":                        0,
+		`output %dBias name="db"`: 2,
+		"%total = fold %dx dims=0 dtype=f32\n" + `output %total name="total"`: 3,
+	} {
+		require.Len(t, parse(t, gradient+more).apply("fuse").all(ir.NormGrad)[0].Out, 1+sums, more)
 	}
 }

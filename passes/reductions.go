@@ -117,6 +117,21 @@ func absorbTotals(n, fold *ir.Node) bool {
 	return true
 }
 
+// markFrozenNorms spares a norm's gradient its column sums, if nothing reads them.
+func markFrozenNorms(g *ir.Graph) {
+	uses, changed := useCounts(g), false
+	for _, n := range g.Nodes {
+		attrs, ok := n.Attrs.(ir.NormGradAttrs)
+		if ok && attrs.ColumnSums() == 2 && uses[n.Out[1].ID]+uses[n.Out[2].ID] == 0 {
+			attrs.Frozen = true
+			n.Attrs, n.Out, changed = attrs, slices.Delete(n.Out, 1, 3), true
+		}
+	}
+	if changed {
+		g.Renumber()
+	}
+}
+
 // absorbFolds has an elementwise launch reduce one of its results on the way, which it then need
 // not store unless something else reads it. A norm's gradient can do so too.
 func absorbFolds(g *ir.Graph) {

@@ -1,13 +1,11 @@
 package ir
 
-import "slices"
-
 // The primitives of neural networks, each with the kernel of its gradient.
 var (
 	// Norm(x, gain, bias?) scales the last dimension to unit mean square, after taking away its mean
 	// if Centered.
 	Norm = declare("norm")
-	// NormGrad(x, gain, dy) gives dx, then the gradients of gain and bias in the wide dtype.
+	// NormGrad(x, gain, dy) gives dx and then, unless it is Frozen, the gradients of gain and bias in the wide dtype.
 	NormGrad = declare("norm_grad")
 	// Rotary(x [b, s, h, d], cos, sin [s, d/2]) turns each pair (i, i + d/2), backwards if Inverse.
 	// The tables have x's wide dtype.
@@ -85,11 +83,11 @@ func init() {
 			s.result(s.In[0].DType, x...)
 			s.scaleOfResult(s.Attrs.(NormAttrs).ScaleFor)
 		},
-		Grad: func(b *Builder, n *Node, dOut []*Value, wanted []bool) []*Value {
-			attrs := NormGradAttrs{NormAttrs: NormAttrs{Eps: n.Norm().Eps, Centered: n.Norm().Centered}, Frozen: !slices.Contains(wanted[1:], true)}
-			grads := make([]*Value, len(n.In))
-			for i := range copy(grads, b.ApplyAll(NormGrad, attrs, nil, n.In[0], n.In[1], b.orZeros(dOut[0], n.Out[0]))) {
-				grads[i] = b.Cast(grads[i], n.In[0].Type.DType)
+		Grad: func(b *Builder, n *Node, dOut []*Value, _ []bool) []*Value {
+			attrs := NormGradAttrs{NormAttrs: NormAttrs{Eps: n.Norm().Eps, Centered: n.Norm().Centered}}
+			grads := b.ApplyAll(NormGrad, attrs, nil, n.In[0], n.In[1], b.orZeros(dOut[0], n.Out[0]))[:len(n.In)]
+			for i, g := range grads {
+				grads[i] = b.Cast(g, n.In[0].Type.DType)
 			}
 			return grads
 		}}

@@ -101,7 +101,7 @@ INLINE void prefetch_row(const T* from) {
 }
 
 // partials is [SUMS, blocks, WIDTH]: the gain's, the bias's, and then dx's.
-KERNEL(THREADS, (SUMS > 0 ? 512 : 1024) / THREADS) norm_grad(const T* xs, const T* gain, const T* dys, const T* addends, T* dxs, W* partials,
+KERNEL(THREADS, (SUMS == 0 && ITEMS <= 2 && !CENTERED ? 1024 : 512) / THREADS) norm_grad(const T* xs, const T* gain, const T* dys, const T* addends, T* dxs, W* partials,
                                          i64 rows, f64 eps, f32* dx_scale) {
   await_previous_kernel();
   ScaleSearch<Format> search(dx_scale);

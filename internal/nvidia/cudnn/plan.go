@@ -35,7 +35,7 @@ func (h *Handle) NewForward(a Attention, scratchLimit int64) (*Plan, error) {
 }
 
 // forwardCandidates is how many engines are worth timing. For plain attention with small heads, cuDNN 9.14 has two
-// kernels on Hopper, and ranks the slower first for short sequences. Elsewhere its second choice is far slower.
+// kernels on Hopper, and ranks the slower first for short sequences. For larger heads, its second choice is far slower.
 func (a Attention) forwardCandidates() int {
 	if a.HeadSize <= 64 && max(a.Keys, a.KeyRoom) <= a.Seq && a.Tokens == 0 && a.Window == 0 && a.SoftCap == 0 && a.BiasBatch == 0 {
 		return 2

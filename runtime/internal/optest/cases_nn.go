@@ -16,6 +16,7 @@ func nnCases() []Case {
 		normCase("centered", true, data(5, 7), data(7), data(7)),
 		normCase("of a vector", true, data(8), data(8)),
 		normGradCase(),
+		frozenNormGradCase(),
 		rotaryCase(false), rotaryCase(true),
 		attentionCase(false, 3, 4, 2, 3, 2), attentionCase(true, 2, 5, 3, 1, 8), attentionCase(true, 1, 37, 1, 2, 2),
 		bandCase(true, 17, 5, 1, 12, 2, 2, 2), bandCase(false, 3, 0, 2, 6, 1, 2, 2), attentionRowsCase(),
@@ -84,6 +85,14 @@ func normGradCase() Case {
 				}),
 			}
 		}}
+}
+
+func frozenNormGradCase() Case {
+	c := normGradCase()
+	all := c.want
+	c.Name, c.want = "norm_grad frozen", func(e env) []tensor { return all(e)[:1] }
+	c.build = apply(ir.NormGrad, ir.NormGradAttrs{NormAttrs: ir.NormAttrs{Eps: eps}, Epilogue: ir.Epilogue{ir.AddTensor}, Frozen: true})
+	return c
 }
 
 func rotaryCase(inverse bool) Case {
