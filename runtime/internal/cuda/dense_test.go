@@ -137,7 +137,7 @@ func denseExamples() []example {
 			b.outputs(geluGrad(b, b.input(ir.F32, 130, 7), b.input(ir.F32, 7, 5), b.input(ir.F32, 130, 5))...)
 		}, "dense, odd"),
 		single(func(b *tracer) { traceLowRank(b, ir.BF16, 515, 200, 264, 16) }, "dense, low rank"),
-		single(func(b *tracer) { traceLowRank(b, ir.BF16, 70, 96, 72, 40) }, "dense, a rank of three slices"),
+		single(func(b *tracer) { traceLowRank(b, ir.F16, 70, 96, 72, 40) }, "dense, a rank of three slices"),
 		single(func(b *tracer) { traceLowRank(b, ir.BF16, 300, 200, 4400, 16) }, "dense, low rank in stripes"),
 		single(func(b *tracer) { traceLowRank(b, ir.BF16, 130, 128, 72, 136) }, "dense, a rank of several steps"),
 		single(func(b *tracer) {
