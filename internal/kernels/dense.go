@@ -130,15 +130,15 @@ func denseLoop(file, entry, head string, stripe int64, factors []lir.Operand, ar
 		}
 	}
 	down, across := ir.CeilDiv(factors[0].Shape[0], DenseCluster*LoopTileRows), ir.CeilDiv(factors[1].Shape[1], LoopTileColumns)
-	striped := down * across
+	line := stripe
 	if across <= narrowTiles {
-		stripe, striped = 1, 0
+		stripe, line = 1, across
 	}
 	filled := (factors[len(factors)-1].Shape[0]-1)%LoopStep/LoopSlice + 1
 	head += fmt.Sprintf("constexpr int PAIRS = %d, MAX_PAIRS = %d, FILLED_SLICES = %d, STRIPE = %d;\n"+
 		"constexpr bool GATHERED = false, A_BY_ROWS = %t, B_BY_COLUMNS = %t;\n",
 		len(factors)/2, ir.MaxPairs, filled, stripe, layoutOf(factors[0]).Column == 1, layoutOf(factors[1]).Column != 1)
-	return loop{file: denseProblemFile + file, entry: entry, head: head, cluster: DenseCluster, yielded: denseYielded, striped: striped,
+	return loop{file: denseProblemFile + file, entry: entry, head: head, cluster: DenseCluster, yielded: denseYielded, tiles: down * across, line: line,
 		arguments: arguments, beforeFactors: ends, factors: maps}
 }
 

@@ -36,9 +36,9 @@ type loop struct {
 	cluster           int64 // blocks
 	// yielded is the share of the multiprocessors that are offered to collectives now and then, which costs each a few percent.
 	yielded float64
-	// striped counts the clusters' tiles, if they are all alike and go down stripes.
-	striped   int64
-	arguments []int64 // those before the counter
+	// If the clusters' tiles are all alike, tiles counts them. They are taken in lines of so many, which share a part of one factor.
+	tiles, line int64
+	arguments   []int64 // those before the counter
 	// The last parameter is a struct of these two.
 	beforeFactors []int64
 	factors       []TensorMap
@@ -56,9 +56,10 @@ func (k loop) launches(in *lir.Instr, t Target) []Launch {
 	var retiring int64
 	if t.Communicates {
 		retiring = int64(k.yielded*in.Node.Flops()/(shiftSteps*stepFlops)) / k.cluster
-	} else if k.striped > 0 {
-		// Equal waves are no more in number. For round sizes each covers a square of tiles, and so reads the least from memory.
-		atOnce = ir.CeilDiv(k.striped, ir.CeilDiv(k.striped, atOnce))
+	} else if k.tiles > 0 {
+		// A wave that ends within a line reads that line's part twice, so it is made of whole lines if that adds no wave.
+		waves := ir.CeilDiv(k.tiles, atOnce)
+		atOnce = min(atOnce, ir.CeilDiv(k.tiles, waves*k.line)*k.line)
 	}
 	l := k.source().launch(k.entry, (atOnce+retiring)*k.cluster, loopThreads,
 		slices.Concat(k.arguments, []int64{in.Scratch.Offset, retiring, int64(k.yielded * float64(atOnce))}, k.beforeFactors)...)
