@@ -30,6 +30,7 @@ func fuseMatMuls(g *ir.Graph, c *Config) {
 	fuseRotaries(g, c)
 	fuseReaders(g, c)
 	fuseLowRankSums(g, c)
+	takeDeepProducts(g, c)
 }
 
 func fuseReaders(g *ir.Graph, c *Config) {
@@ -74,11 +75,10 @@ func fuseLowRankSums(g *ir.Graph, c *Config) {
 	if !slices.ContainsFunc(g.Nodes, isLowRank) {
 		return
 	}
-	users, identity := g.Users(), ir.FusedAttrs{Body: &ir.Region{Results: []int{0}}}
+	users := g.Users()
 	edit(g, func(e *editor, n *ir.Node) bool {
 		if sum := lowRankSum(n, users); sum != nil && !continues(n, users) {
-			f := newMatMulFusion(sum, &ir.Node{Op: ir.Fused, Attrs: identity, In: n.Out, Out: n.Out}, n.Out, nil)
-			if f.pays(c, sum...) {
+			if f := fusionWithoutReader(sum); f.pays(c, sum...) {
 				f.commit(e, n)
 			}
 		}
@@ -176,6 +176,12 @@ func newMatMulFusion(sum []*ir.Node, reader *ir.Node, parts, shared []*ir.Value)
 		}
 	}
 	return f
+}
+
+// fusionWithoutReader only stores the sum.
+func fusionWithoutReader(sum []*ir.Node) *matMulFusion {
+	out := sum[len(sum)-1].Out
+	return newMatMulFusion(sum, &ir.Node{Op: ir.Fused, Attrs: ir.FusedAttrs{Body: &ir.Region{Results: []int{0}}}, In: out, Out: out}, out, nil)
 }
 
 // cut gives so many equal slices of a value's last dimension.
