@@ -43,9 +43,9 @@ func matmul(o *Op, alignment int64) kernel {
 		// The groups divide the rows, or in a weight's gradient the inner dimension.
 		k.family = "grouped matmul"
 		if len(b.Shape) == 3 && len(a.Shape) == 2 {
-			rows /= b.size(0)
+			rows /= max(b.size(0), 1)
 		} else if len(a.Shape) == 2 {
-			inner /= o.tensor("offs").elements()
+			inner /= max(o.tensor("offs").elements(), 1)
 		}
 	case alignment < 16 && (k.unit == tensor16 || k.unit == tensorTF32):
 		k.family += " unaligned"
@@ -73,9 +73,9 @@ func describeAttention(o *Op) kernel {
 func attention(o *Op, backend string) kernel {
 	query, key, value := o.tensor("query"), o.tensor("key"), o.tensor("value")
 	queries, keys, causal := query.size(-2), key.size(-2), indicator(o.number("is_causal") != 0)
-	k := kernel{class: Attention, bytes: traffic(o), unit: attentionForward, head: query.size(-1)}
-	scores := query.size(0) * query.size(1) * queries * keys / (1 + causal)
-	k.flops = 2 * scores * (k.head + value.size(-1))
+	k := kernel{class: Attention, bytes: traffic(o), unit: attentionForward, head: max(query.size(-1), 1)}
+	scoresOfKey := query.size(0) * query.size(1) * queries / (1 + causal)
+	k.flops = 2 * scoresOfKey * keys * (k.head + value.size(-1))
 	if strings.HasSuffix(o.base(), "backward") {
 		// The backward pass has five products to the forward's two.
 		k.flops, k.unit = 2.5*k.flops, attentionBackward
@@ -88,7 +88,7 @@ func attention(o *Op, backend string) kernel {
 	}
 	k.family = fmt.Sprint("attention ", backend, " ", k.unit)
 	k.features = []float64{
-		log2(scores/keys) / 4, log2(keys), 3 * log2(k.head), 4 * causal, 6 * indicator(o.tensor("attn_bias").Shape != nil),
+		log2(scoresOfKey) / 4, log2(keys), 3 * log2(k.head), 4 * causal, 6 * indicator(o.tensor("attn_bias").Shape != nil),
 		3 * indicator(o.number("dropout_p") > 0), indicator(key.size(1) < query.size(1)),
 	}
 	return k

@@ -203,6 +203,19 @@ func TestOtherGPUsStayUnderTheirPeaks(t *testing.T) {
 }
 
 // A captured job is a file, so an op may have any name with any tensors.
+func TestEmptyOperandsGetFinitePrices(t *testing.T) {
+	shaped := func(name string, shape ...int64) Arg { return named(name, Tensor{DType: "bfloat16", Shape: shape}) }
+	const attention = "aten._scaled_dot_product_cudnn_attention.default"
+	for name, o := range map[string]Op{
+		"no keys":     {Name: attention, Args: []Arg{shaped("key", 0, 0)}},
+		"empty heads": {Name: attention, Args: []Arg{shaped("query", 1, 1, 0)}},
+		"no groups":   {Name: "aten._grouped_mm.default", Args: []Arg{shaped("self", 0, 0), shaped("offs", 0)}},
+	} {
+		o.Results = []Tensor{{DType: "bfloat16", Storage: 1}}
+		assert.False(t, math.IsNaN(PriceStep(gpuNamed(t, "h200"), []Op{o}, nil).Prices[0].Seconds), name)
+	}
+}
+
 func TestAnyOpsGetFinitePrices(t *testing.T) {
 	names := []string{"_scaled_dot_product_cudnn_attention", "_scaled_dot_product_flash_attention_backward", "alias", "_foreach_add_", "copy_"}
 	for _, table := range []map[string]string{reductions, rowOps, imageOps, indexOps, rearrangements, listOps} {
