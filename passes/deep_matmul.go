@@ -3,7 +3,7 @@ package passes
 import "github.com/lockstep-ml/lockstep/internal/ir"
 
 const (
-	// deepInner is the inner dimension from which a product's factors no longer stay in the L2 cache between waves of tiles.
+	// deepInner is the least inner dimension that was measured to gain. With the shorter products too, a step gained less.
 	deepInner = 8192
 	// priceTie is the ratio within which the prices of two matmul kernels do not tell them apart.
 	priceTie = 1.01
